@@ -1,0 +1,11 @@
+load(":pytest.bzl", "pytest_files")
+
+pytest_files(
+    name = "tests",
+    srcs = glob(["**/test_*.py"]),
+    data = glob(["data/**"]),
+    support = glob(
+        ["**/*.py"],
+        exclude = ["**/test_*.py"],
+    ),
+)
