@@ -1,0 +1,1 @@
+"""Times Sluice beside stock TensorFlow, XLA and JAX. Run `python -m benchmarks --help`."""
