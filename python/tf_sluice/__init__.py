@@ -1,3 +1,19 @@
 """Fast, differentiable control flow for TensorFlow."""
 
-from tf_sluice import library  # noqa: F401
+from tf_sluice import derivatives, functional, util  # noqa: F401
+from tf_sluice.frontend.conditionals import case, cond, switch_case
+from tf_sluice.frontend.loops import while_loop
+from tf_sluice.frontend.sequences import foldl, foldr, map_fn, scan
+
+__all__ = [
+    "case",
+    "cond",
+    "foldl",
+    "foldr",
+    "functional",
+    "map_fn",
+    "scan",
+    "switch_case",
+    "util",
+    "while_loop",
+]

@@ -1,0 +1,1 @@
+"""Loops and conditionals as values, and the ways between them and TensorFlow graphs."""

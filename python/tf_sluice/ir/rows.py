@@ -1,0 +1,211 @@
+"""Scanned inputs and stacked outputs: how a loop reads and writes one row per iteration.
+
+Rows are written to TensorLists, which grow in constant time on every engine. They are read from
+dense tensors where those are at hand, and from lists otherwise.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sluice import tf_internals as internals
+from tf_sluice.ir import graphs, static
+from tf_sluice.ir.block import skip_identities
+from tf_sluice.ir.constructs import Carry, Loop
+from tf_sluice.ir.counting import Counting, Progression
+from tf_sluice.ir.tensor_map import TensorMap
+
+lists = internals.list_ops
+
+_SCANNED = "scanned_row"
+_WRAPPED = "wrapped_index"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowRead:
+    """`source[index]` along `axis`, for a scalar index."""
+
+    source: tf.Tensor
+    index: tf.Tensor
+    axis: int = 0
+    wraps: bool = False  # Negative indices count from the end.
+
+    def checked_index(self, index: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
+        """Builds the index as Gather takes it."""
+        if not self.wraps:
+            return index
+        size = tf.cast(static.dimension(source, self.axis), index.dtype)
+        return tf.where(index < 0, index + size, index, name=_WRAPPED)
+
+
+def unwrapped_index(index: tf.Tensor) -> tf.Tensor:
+    """Undoes `RowRead.checked_index`."""
+    return index.op.inputs[2] if _is_named(index.op, _WRAPPED) else index
+
+
+def is_scanned(op: tf.Operation) -> bool:
+    """Whether `op` comes from `read_row`, and not from the user's own `tf.gather`."""
+    return _is_named(op, _SCANNED)
+
+
+def _is_named(op: tf.Operation, name: str) -> bool:
+    return op.name.rsplit("/", 1)[-1].startswith(name)
+
+
+def row_read(op: tf.Operation) -> RowRead | None:
+    if op.type == "TensorListGetItem":
+        return RowRead(op.inputs[0], op.inputs[1])
+    if op.type == "GatherV2" and op.inputs[1].shape.rank == 0:
+        axis, rank = static.integer_of(op.inputs[2]), op.inputs[0].shape.rank
+        if axis == 0 or (axis is not None and rank):
+            return RowRead(op.inputs[0], op.inputs[1], axis and axis % rank)
+    return _subscript(op) if op.type == "StridedSlice" else None
+
+
+def _subscript(op: tf.Operation) -> RowRead | None:
+    """`x[i]`, `x[:, i]`, `x[..., i, :]` and the like."""
+    source, begin, _, strides = op.inputs
+    shrunk, ellipsis = op.get_attr("shrink_axis_mask"), op.get_attr("ellipsis_mask")
+    steps = static.value_of(strides)
+    if begin.op.type != "Pack" or steps is None or np.any(steps != 1) or not source.shape.rank:
+        return None
+    if shrunk.bit_count() != 1 or op.get_attr("new_axis_mask"):
+        return None
+    whole = op.get_attr("begin_mask") & op.get_attr("end_mask")
+    if whole | shrunk | ellipsis != (1 << len(steps)) - 1:
+        return None
+    place = shrunk.bit_length() - 1
+    axis = source.shape.rank - len(steps) + place if 0 < ellipsis < shrunk else place
+    return RowRead(source, begin.op.inputs[place], axis, wraps=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stack:
+    """A list carry to which each iteration writes a row of its own, and which nothing reads."""
+
+    carry: Carry
+    value: tf.Tensor
+    index: tf.Tensor
+    progression: Progression
+
+
+def stacks_of(loop: Loop, counting: Counting) -> list[Stack]:
+    candidates = [c for c in loop.carries if c.current.dtype == tf.variant]
+    if not candidates:
+        return []
+    uses = use_counts(loop)
+    stacks = []
+    for carry in candidates:
+        write, links = carry.next.op, [carry.current, carry.next]
+        while write.type == "Identity" and not write.control_inputs:
+            links.append(write.inputs[0])
+            write = write.inputs[0].op
+        if write.type not in ("TensorListSetItem", "TensorListPushBack"):
+            continue
+        if write.inputs[0] is not carry.current or any(uses[t] != 1 for t in links):
+            continue
+        if write.type == "TensorListSetItem":
+            _, index, value = write.inputs
+        elif _producer(carry.initial) == "EmptyTensorList":
+            index, value = loop.counter.current, write.inputs[1]
+        else:
+            continue
+        progression = counting.progression(index)
+        if progression and progression.step:
+            stacks.append(Stack(carry, value, index, progression))
+    return stacks
+
+
+def use_counts(loop: Loop, operations: Iterable[tf.Operation] | None = None) -> TensorMap[int]:
+    """How often each inner tensor is an input of an op, the predicate or a carry's next value."""
+    uses: TensorMap[int] = TensorMap()
+    operations = loop.operations() if operations is None else operations
+    inputs = (t for op in operations for t in op.inputs)
+    for tensor in (*inputs, loop.predicate, *(c.next for c in loop.all_carries)):
+        uses[tensor] = uses.get(tensor, 0) + 1
+    return uses
+
+
+def _producer(tensor: tf.Tensor) -> str | None:
+    if tensor.dtype != tf.variant:
+        return None
+    tensor = skip_identities(static.source_of(tensor))
+    return tensor.op.type if tf.is_symbolic_tensor(tensor) else None
+
+
+def is_unwritten(rows: tf.Tensor) -> bool:
+    return _producer(rows) in ("TensorListReserve", "EmptyTensorList")
+
+
+def new_stack(value: tf.Tensor, index: tf.Tensor | None, size: int | tf.Tensor | None) -> Carry:
+    """A carry that collects the inner tensor `value`. Call it in the graph around the loop.
+
+    With an `index`, the list has `size` rows from the start. Without, it grows up to `size`.
+    """
+    if index is None:
+        initial = lists.empty_tensor_list(value.shape, value.dtype, size)
+    else:
+        initial = lists.tensor_list_reserve(value.shape, size, value.dtype)
+    with value.graph.as_default():
+        current = graphs.placeholder(initial)
+        if index is None:
+            return Carry(initial, current, lists.tensor_list_push_back(current, value))
+        return Carry(initial, current, lists.tensor_list_set_item(current, index, value))
+
+
+def empty_list_like(items: tf.Tensor) -> tf.Tensor:
+    entries = internals.handle_data_util.get_handle_data(items).shape_and_type
+    if not entries:
+        return lists.empty_tensor_list(None, tf.float32)
+    return lists.empty_tensor_list(tf.TensorShape(entries[0].shape), entries[0].dtype)
+
+
+def dense_source(rows: tf.Tensor) -> tf.Tensor | None:
+    """The dense tensor that the list `rows` was made from, if any."""
+    if _producer(rows) != "TensorListFromTensor":
+        return None
+    dense = skip_identities(static.source_of(rows)).op.inputs[0]
+    return None if dense.dtype == tf.variant else dense
+
+
+def as_dense(
+    rows: tf.Tensor,
+    like: tf.Tensor,
+    count: int | tf.Tensor | None = None,
+    row_shape: Sequence[int] | tf.Tensor | None = None,
+) -> tf.Tensor:
+    """The `count` rows of a list, each with the type of `like`, as one tensor."""
+    dense = dense_source(rows)
+    if dense is None:
+        known = count if isinstance(count, int) else -1
+        shape = like.shape if row_shape is None else row_shape
+        dense = lists.tensor_list_stack(rows, like.dtype, known, shape)
+        dense.set_shape(tf.TensorShape([None if known < 0 else known]).concatenate(like.shape))
+    return dense
+
+
+def as_list(dense: tf.Tensor) -> tf.Tensor:
+    return lists.tensor_list_from_tensor(dense, dense.shape[1:])
+
+
+def read_row(
+    rows: tf.Tensor,
+    index: tf.Tensor,
+    like: tf.Tensor | None = None,
+    row_shape: tf.Tensor | None = None,
+) -> tf.Tensor:
+    """A row of a dense tensor, or of a list whose rows have the type of `like`.
+
+    With a full shape, from `like` or `row_shape`, a row that was never written reads as zeros.
+    """
+    if rows.dtype != tf.variant or like is None:
+        row = tf.raw_ops.GatherV2(params=rows, indices=index, axis=0, name=_SCANNED)
+    else:
+        shape = like.shape if row_shape is None else row_shape
+        row = lists.tensor_list_get_item(rows, index, like.dtype, shape)
+    if like is not None:
+        row.set_shape(like.shape)
+        internals.handle_data_util.copy_handle_data(like, row)
+    return row
