@@ -1,0 +1,337 @@
+#include "cc/xla/functions.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "tensorflow/compiler/tf2xla/xla_op_registry.h"
+#include "tensorflow/core/graph/algorithm.h"
+
+namespace sluice::jit {
+namespace {
+
+// Far beyond real programs, and well within the stack of the thread that compiles.
+constexpr int kMaxNesting = 200;
+
+const tf::Edge* InputEdge(const tf::Node& node, int index) {
+  const tf::Edge* edge = nullptr;
+  node.input_edge(index, &edge).IgnoreError();
+  return edge;
+}
+
+// Follows `edge` back through everything that hands on a value unchanged.
+const tf::Edge* Origin(const Function& function, const tf::Edge* edge) {
+  while (true) {
+    const tf::Node* node = edge->src();
+    int input = -1;
+    if (node->IsIdentity() || node->type_string() == "IdentityN") {
+      input = edge->src_output();
+    } else if (auto it = function.constructs.find(node); it != function.constructs.end()) {
+      input = it->second.ForwardedInput(edge->src_output());
+    }
+    if (input < 0) return edge;
+    edge = InputEdge(*node, input);
+  }
+}
+
+absl::StatusOr<std::vector<tf::NameAttrList>> FunctionNames(const tf::NodeDef& node,
+                                                            Construct::Kind kind) {
+  std::vector<tf::NameAttrList> names(kind == Construct::kCall ? 1 : 2);
+  if (kind == Construct::kCall) {
+    TF_RETURN_IF_ERROR(tf::NameAndAttrsFromFunctionCall(node, &names[0]));
+  } else if (kind == Construct::kCase) {
+    names.clear();
+    TF_RETURN_IF_ERROR(tf::GetNodeAttr(node, "branches", &names));
+  } else {
+    const bool is_if = kind == Construct::kIf;
+    TF_RETURN_IF_ERROR(tf::GetNodeAttr(node, is_if ? "then_branch" : "cond", &names[0]));
+    TF_RETURN_IF_ERROR(tf::GetNodeAttr(node, is_if ? "else_branch" : "body", &names[1]));
+  }
+  return names;
+}
+
+std::string Label(const tf::NodeDef& node, Construct::Kind kind) {
+  const char* noun = kind == Construct::kWhile  ? "loop"
+                     : kind == Construct::kCall ? "call"
+                                                : "conditional";
+  const std::string& source = tf::GetNodeAttrString(node, "_sluice_source");
+  return absl::StrCat(noun, " '", node.name(), "'",
+                      source.empty() ? "" : absl::StrCat(" (", source, ")"));
+}
+
+// `x[i]` and its gradient compile for any index. In a loop, fixing the values that `i` is computed
+// from (such as the trip count, in `x[n - 1 - t]`) would only cause recompilation.
+bool IsPlainIndexing(const tf::Node& node) {
+  if (!absl::StartsWith(node.type_string(), "StridedSlice")) return false;
+  auto mask = [&node](const char* name) {
+    int64_t value = 0;
+    tf::TryGetNodeAttr(node.attrs(), name, &value);
+    return value;
+  };
+  const int64_t shrunk = mask("shrink_axis_mask");
+  const int64_t settled = shrunk | mask("ellipsis_mask") | mask("new_axis_mask") |
+                          (mask("begin_mask") & mask("end_mask"));
+  const bool has_no_gaps = (settled & (settled + 1)) == 0;
+  // The masks do not tell how many indices there are, but the constant strides do.
+  const tf::Node* strides = InputEdge(node, 3)->src();
+  const tf::TensorProto* value = nullptr;
+  int64_t count = strides->type_string() == "Pack" ? strides->num_inputs() : 63;
+  if (tf::TryGetNodeAttr(strides->attrs(), "value", &value) &&
+      value->tensor_shape().dim_size() == 1) {
+    count = value->tensor_shape().dim(0).size();
+  }
+  return shrunk != 0 && has_no_gaps && count < 63 && settled + 1 >= int64_t{1} << count;
+}
+
+std::vector<int> ConstantInputs(const tf::Node& node, bool in_loop) {
+  std::vector<int> inputs;
+  tf::XlaOpRegistry::CompileTimeConstantInputs(node.def(), node.op_def(), &inputs).IgnoreError();
+  if (in_loop && !inputs.empty() && IsPlainIndexing(node)) {
+    auto is_begin_or_end = [](int input) { return input == 1 || input == 2; };
+    inputs.erase(std::remove_if(inputs.begin(), inputs.end(), is_begin_or_end), inputs.end());
+  }
+  return inputs;
+}
+
+bool ReadsOnlyShapes(const tf::Node& node) {
+  return tf::XlaOpRegistry::IsMetadataOp(node.type_string()) &&
+         !ControlFlowKind(node.type_string());
+}
+
+// By node id: whether only integer arguments, shapes and constants lead to the node.
+std::vector<bool> DependsOnIntegersOnly(const Function& function) {
+  std::vector<bool> result(function.body->graph->num_node_ids());
+  for (const tf::Node* node : function.nodes) {
+    if (node->IsArg()) {
+      const tf::DataType type = node->output_type(0);
+      result[node->id()] = tf::DataTypeIsInteger(type) || type == tf::DT_BOOL;
+      continue;
+    }
+    result[node->id()] =
+        ReadsOnlyShapes(*node) || absl::c_all_of(node->in_edges(), [&](const tf::Edge* edge) {
+          return edge->IsControlEdge() || result[edge->src()->id()];
+        });
+  }
+  return result;
+}
+
+void Raise(Demand& demand, Demand level) { demand = std::max(demand, level); }
+
+// TensorFlow's compiler derives private copies of functions, such as `body_const_0`.
+const tf::FunctionDef* FindOriginal(absl::string_view name,
+                                    const tf::FunctionLibraryDefinition& library) {
+  if (const tf::FunctionDef* function = library.Find(std::string(name))) return function;
+  for (absl::string_view suffix : {"_const_", "_rearrange_"}) {
+    const size_t start = name.rfind(suffix);
+    if (start != name.npos && name.find('_', start + suffix.size()) == name.npos) {
+      return FindOriginal(name.substr(0, start), library);
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+std::optional<Construct::Kind> ControlFlowKind(absl::string_view op) {
+  if (absl::ConsumePrefix(&op, "Sluice")) absl::ConsumePrefix(&op, "Xla");
+  absl::ConsumePrefix(&op, "Stateless");
+  if (op == "If") return Construct::kIf;
+  if (op == "Case") return Construct::kCase;
+  if (op == "While") return Construct::kWhile;
+  return std::nullopt;
+}
+
+bool GrowsList(const tf::NodeDef& node) {
+  bool resizes = false;
+  tf::TryGetNodeAttr(node, "resize_if_index_out_of_bounds", &resizes);
+  return resizes || node.op() == "TensorListPushBack";
+}
+
+bool ReachesSluiceOp(const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library) {
+  absl::flat_hash_set<const tf::FunctionDef*> seen;
+  std::vector<const tf::NodeDef*> pending = {&node};
+  auto visit = [&](const tf::FunctionDef* function) {
+    if (function == nullptr || !seen.insert(function).second) return;
+    for (const tf::NodeDef& inner : function->node_def()) pending.push_back(&inner);
+  };
+  while (!pending.empty()) {
+    const tf::NodeDef& next = *pending.back();
+    pending.pop_back();
+    if (absl::StartsWith(next.op(), "Sluice") && ControlFlowKind(next.op())) return true;
+    visit(library.Find(next.op()));
+    for (const auto& [name, value] : next.attr()) {
+      if (value.has_func()) visit(FindOriginal(value.func().name(), library));
+      for (const auto& function : value.list().func()) {
+        visit(FindOriginal(function.name(), library));
+      }
+    }
+  }
+  return false;
+}
+
+int Construct::ForwardedInput(int output) const {
+  if (kind == kWhile) return functions[1]->forwarded[output] == output ? output : -1;
+  std::optional<int> argument;
+  for (const Function* function : functions) {
+    if (kind != kCall && function->is_placeholder[output]) continue;
+    if (argument && *argument != function->forwarded[output]) return -1;
+    argument = function->forwarded[output];
+  }
+  return argument.value_or(-1) < 0 ? -1 : *argument + selectors();
+}
+
+absl::StatusOr<const Function*> Functions::Load(const tf::NameAttrList& name) {
+  const auto [entry, is_new] =
+      loaded_.try_emplace(tf::Canonicalize(name.name(), tf::AttrSlice(&name.attr())));
+  if (!is_new && entry->second == nullptr) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("XLA cannot compile the recursive function '", name.name(), "'"));
+  }
+  if (!is_new) return entry->second.get();
+  if (++depth_ > kMaxNesting) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("Under XLA, control flow may nest at most ", kMaxNesting, " deep"));
+  }
+  TF_ASSIGN_OR_RETURN(const tf::FunctionBody* body, lookup_(name));
+  TF_ASSIGN_OR_RETURN(entry->second, Analyse(*body));
+  --depth_;
+  return entry->second.get();
+}
+
+absl::StatusOr<std::unique_ptr<Function>> Functions::Analyse(const tf::FunctionBody& body) {
+  auto function = std::make_unique<Function>();
+  function->body = &body;
+  std::vector<tf::Node*> order;
+  tf::GetReversePostOrder(*body.graph, &order, tf::NodeComparatorName());
+  std::vector<bool> is_live(body.graph->num_node_ids());
+  for (const tf::Node* node : order) {
+    if (node->IsControlFlow()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "XLA cannot compile the TF1 control-flow node '", node->name(), "' in function '",
+          body.record->fdef().signature().name(), "'. Convert it with `functionalize` first."));
+    }
+    is_live[node->id()] = node->IsOp() && node->op_def().is_stateful() && !node->IsRetval();
+  }
+  for (const tf::Node* node : body.control_ret_nodes) is_live[node->id()] = true;
+  for (const tf::Node* result : body.ret_nodes) {
+    const tf::Node* source = InputEdge(*result, 0)->src();
+    while (source->IsIdentity()) source = InputEdge(*source, 0)->src();
+    function->is_placeholder.push_back(source->type_string() == "FakeParam");
+    is_live[result->id()] = !function->is_placeholder.back();
+  }
+  for (auto node = order.rbegin(); node != order.rend(); ++node) {
+    if (!is_live[(*node)->id()]) continue;
+    for (const tf::Edge* edge : (*node)->in_edges()) is_live[edge->src()->id()] = true;
+  }
+  for (const tf::Node* node : order) {
+    if (!node->IsOp() || !is_live[node->id()]) continue;
+    function->nodes.push_back(node);
+    resizes_lists_ |= GrowsList(node->def()) || node->type_string() == "TensorListPopBack";
+    TF_ASSIGN_OR_RETURN(std::optional<Construct> construct,
+                        ConstructOf(node->def(), node->input_types(), node->output_types()));
+    if (construct) function->constructs.emplace(node, *std::move(construct));
+  }
+  for (const tf::Node* result : body.ret_nodes) {
+    const tf::Node* origin = Origin(*function, InputEdge(*result, 0))->src();
+    function->forwarded.push_back(origin->IsArg() ? origin->attrs().Find("index")->i() : -1);
+  }
+  return function;
+}
+
+absl::StatusOr<std::optional<Construct>> Functions::ConstructOf(const tf::NodeDef& node,
+                                                                tf::DataTypeSlice inputs,
+                                                                tf::DataTypeSlice outputs) {
+  std::optional<Construct::Kind> kind = ControlFlowKind(node.op());
+  if (node.op() == "PartitionedCall" || node.op() == "StatefulPartitionedCall" ||
+      node.op() == tf::FunctionLibraryDefinition::kGradientOp || library_->Contains(node.op())) {
+    kind = Construct::kCall;
+  }
+  if (!kind) return std::nullopt;
+  Construct construct{{}, *kind, Label(node, *kind)};
+  inputs.remove_prefix(construct.selectors());
+  TF_ASSIGN_OR_RETURN(const std::vector<tf::NameAttrList> names, FunctionNames(node, *kind));
+  for (const tf::NameAttrList& name : names) {
+    TF_ASSIGN_OR_RETURN(const Function* function, Load(name));
+    const tf::DataTypeSlice takes = function->body->arg_types, gives = function->body->ret_types;
+    const bool is_condition = *kind == Construct::kWhile && construct.functions.empty();
+    if (takes != inputs || (is_condition ? gives.size() != 1 : gives != outputs)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "The ", construct.label, " needs a function from (", tf::DataTypeSliceString(inputs),
+          ") to (", is_condition ? "bool" : tf::DataTypeSliceString(outputs), "), but '",
+          name.name(), "' maps (", tf::DataTypeSliceString(takes), ") to (",
+          tf::DataTypeSliceString(gives), ")"));
+    }
+    construct.functions.push_back(function);
+  }
+  return construct;
+}
+
+Demands Functions::InputDemands(const Construct& construct, Demands outputs, bool in_loop) {
+  const tf::FunctionBody& last = *construct.functions.back()->body;
+  outputs.resize(last.ret_types.size());
+  const int first = construct.selectors();
+  Demands inputs(first + last.arg_types.size());
+  if (construct.kind == Construct::kWhile) {
+    const Demands& in_condition = ArgumentDemands(*construct.functions[0], {}, true);
+    const Demands& in_body = ArgumentDemands(*construct.functions[1], {}, true);
+    for (int i = 0; i < inputs.size(); ++i) {
+      if (construct.ForwardedInput(i) == i) {
+        inputs[i] = std::max({outputs[i], in_condition[i], in_body[i]});
+      }
+    }
+    return inputs;
+  }
+  for (const Function* function : construct.functions) {
+    const Demands& arguments = ArgumentDemands(*function, outputs, in_loop);
+    for (int i = 0; i < arguments.size(); ++i) Raise(inputs[first + i], arguments[i]);
+  }
+  for (int i = 0; i < outputs.size() && first > 0; ++i) {
+    const auto definitions = absl::c_count_if(
+        construct.functions, [i](const Function* branch) { return !branch->is_placeholder[i]; });
+    if (outputs[i] != Demand::kNone && definitions > 1 && construct.ForwardedInput(i) < 0) {
+      inputs[0] = Demand::kWish;
+    }
+  }
+  return inputs;
+}
+
+const Demands& Functions::ArgumentDemands(const Function& function, Demands results, bool in_loop) {
+  results.resize(function.body->ret_nodes.size());
+  const auto [entry, is_new] = demands_.try_emplace({&function, results, in_loop});
+  Demands& arguments = entry->second;
+  if (!is_new) return arguments;
+  arguments.resize(function.body->arg_nodes.size());
+  const std::vector<bool> grants_wishes = DependsOnIntegersOnly(function);
+  std::vector<Demands> on_outputs(function.body->graph->num_node_ids());
+  for (const tf::Node* node : function.nodes) on_outputs[node->id()].resize(node->num_outputs());
+
+  for (auto it = function.nodes.rbegin(); it != function.nodes.rend(); ++it) {
+    const tf::Node& node = **it;
+    const Demands& outputs = on_outputs[node.id()];
+    const Demand strongest = outputs.empty() ? Demand::kNone : *absl::c_max_element(outputs);
+    Demands inputs(node.num_inputs());
+    if (node.IsArg()) {
+      arguments[node.attrs().Find("index")->i()] = strongest;
+    } else if (node.IsRetval()) {
+      inputs[0] = results[node.attrs().Find("index")->i()];
+    } else if (node.type_string() == "IdentityN") {
+      inputs = outputs;
+    } else if (auto found = function.constructs.find(&node); found != function.constructs.end()) {
+      inputs = InputDemands(found->second, outputs, in_loop);
+    } else if (!ReadsOnlyShapes(node)) {
+      absl::c_fill(inputs, strongest);
+      for (int input : ConstantInputs(node, in_loop)) inputs[input] = Demand::kNeed;
+    }
+    for (const tf::Edge* edge : node.in_edges()) {
+      // Lists are never constant, so what goes into them need not be.
+      if (edge->IsControlEdge() || node.input_type(edge->dst_input()) == tf::DT_VARIANT) continue;
+      const Demand level = inputs[edge->dst_input()];
+      if (level == Demand::kNeed || grants_wishes[edge->src()->id()]) {
+        Raise(on_outputs[edge->src()->id()][edge->src_output()], level);
+      }
+    }
+  }
+  return arguments;
+}
+
+}  // namespace sluice::jit
