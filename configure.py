@@ -31,5 +31,9 @@ def bazel_options() -> list[str]:
     ]
 
 
+def write_rc(path: pathlib.Path) -> None:
+    path.write_text("".join(f"build {shlex.quote(option)}\n" for option in bazel_options()))
+
+
 if __name__ == "__main__":
-    RC_FILE.write_text("".join(f"build {shlex.quote(option)}\n" for option in bazel_options()))
+    write_rc(RC_FILE)

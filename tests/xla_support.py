@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import tensorflow as tf
-
 import tf_sluice  # noqa: F401
 
 STOCK_OPS = {f"{state}{kind}" for state in ("", "Stateless") for kind in ("If", "Case", "While")}

@@ -5,7 +5,10 @@ cc_binary(
         "-Wl,--no-undefined",
     ],
     linkshared = True,
-    deps = ["//cc:sluice"],
+    deps = [
+        "//cc:sluice",
+        "@installed//:version_stamp",
+    ],
 )
 
 # Finds libsluice.so by name, which the package loads first.

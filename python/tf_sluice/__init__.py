@@ -1,5 +1,8 @@
 """Fast, differentiable control flow for TensorFlow."""
 
+from tf_sluice import library  # noqa: F401
+
+# isort: split
 from tf_sluice import derivatives, functional, util  # noqa: F401
 from tf_sluice.frontend.conditionals import case, cond, switch_case
 from tf_sluice.frontend.loops import while_loop

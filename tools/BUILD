@@ -1,0 +1,4 @@
+sh_binary(
+    name = "preload_asan",
+    srcs = ["preload_asan.sh"],
+)

@@ -1,0 +1,1 @@
+"""Build helpers shared by the Makefile, CI and pip."""
