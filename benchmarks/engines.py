@@ -14,15 +14,6 @@ from benchmarks.cases import Program
 Call = Callable[[], Any]
 
 
-@contextlib.contextmanager
-def _enabled() -> Any:
-    sluice.library.native.set_enabled(True)
-    try:
-        yield
-    finally:
-        sluice.library.native.set_enabled(False)
-
-
 @dataclasses.dataclass(frozen=True)
 class TensorFlowEngine:
     """Runs a program in a `tf.function`. Its calls must be made inside `scope()`."""
@@ -74,7 +65,7 @@ _STOCK, _SLUICE = dialects.TensorFlowControl(tf), dialects.TensorFlowControl(slu
 ENGINES: dict[str, TensorFlowEngine | JaxEngine] = {
     "stock": TensorFlowEngine(_STOCK),
     "sluice": TensorFlowEngine(_SLUICE),
-    "enabled": TensorFlowEngine(_STOCK, scope=_enabled),
+    "enabled": TensorFlowEngine(_STOCK, scope=sluice.enable),
     "steps": TensorFlowEngine(dialects.TensorFlowControl(sluice, jit_compile=False)),
     "xla": TensorFlowEngine(_STOCK, jit_compile=True),
     "sluice_xla": TensorFlowEngine(_SLUICE, jit_compile=True),

@@ -4,6 +4,7 @@ from tf_sluice import library  # noqa: F401
 
 # isort: split
 from tf_sluice import derivatives, functional, util  # noqa: F401
+from tf_sluice.activation import disable, enable
 from tf_sluice.frontend.conditionals import case, cond, switch_case
 from tf_sluice.frontend.loops import while_loop
 from tf_sluice.frontend.sequences import foldl, foldr, map_fn, scan
@@ -11,6 +12,8 @@ from tf_sluice.frontend.sequences import foldl, foldr, map_fn, scan
 __all__ = [
     "case",
     "cond",
+    "disable",
+    "enable",
     "foldl",
     "foldr",
     "functional",

@@ -18,6 +18,7 @@ from tensorflow.python.framework import (
     random_seed,
 )
 from tensorflow.python.ops import (
+    cond_v2,
     control_flow_ops,
     control_flow_util,
     control_flow_util_v2,
@@ -28,5 +29,6 @@ from tensorflow.python.ops import (
     list_ops,
     resource_variable_ops,
     tensor_array_ops,
+    while_v2,
 )
 from tensorflow.python.util import nest, variable_utils
