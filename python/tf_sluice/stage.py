@@ -9,7 +9,7 @@ from tf_sluice.ir.constructs import Cond, Finals, Loop
 
 def run_loop(loop: Loop) -> Finals:
     """The value that each carry of `loop`, the counter included, has after it."""
-    outcome = rewrites.rewrite_loop(loop)
+    outcome = rewrites.rewrite_loop(loop, run_loop)
     op, finals = emit.emit_loop(outcome.loop)
     emit.add_notes(op, outcome.notes)
     return outcome.finish(finals)

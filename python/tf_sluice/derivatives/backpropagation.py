@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_sluice import tf_internals as internals
 from tf_sluice.derivatives import cotangents
 from tf_sluice.derivatives.cotangents import Part, Rows
-from tf_sluice.ir import functions, rows
+from tf_sluice.ir import functions, rows, static
 from tf_sluice.ir.block import has_custom_gradient
 from tf_sluice.ir.constructs import CONSTRUCT_OPS
 from tf_sluice.ir.tensor_map import TensorMap, TensorSet
@@ -72,6 +72,9 @@ def _placed_like(op: tf.Operation) -> object:
 
 def _row_gradient(op: tf.Operation, given: tf.Tensor, sparse: TensorSet) -> list[list[Part]] | None:
     read = rows.row_read(op)
+    if read is None and op.type == "GatherV2" and rows.is_scanned(op):
+        axis = static.integer_of(op.inputs[2])
+        return [[Rows(op.inputs[1], rows.to_first_axis(given, axis), axis)]]
     if read is None or has_custom_gradient(op):
         return None
     if op.type != "TensorListGetItem" and read.source not in sparse:

@@ -223,9 +223,4 @@ def _stack_rows(
 
 
 def _join(items: tf.Tensor, like: tf.Tensor, count: int | tf.Tensor, is_regular: bool) -> tf.Tensor:
-    if is_regular:
-        return rows.as_dense(items, like, count)
-    shape = tf.TensorShape([None]).concatenate(like.shape[1:])
-    joined = rows.lists.tensor_list_concat(items, like.dtype, shape)
-    joined.set_shape(shape)
-    return joined
+    return rows.as_dense(items, like, count) if is_regular else rows.concatenated(items, like)

@@ -31,6 +31,8 @@ class Options:
     checkpoints: int | None = None
     for_xla: bool = False  # XLA will compile it, by `jit_compile` here or further out.
     stock_names: bool = False
+    # "blocks" for a loop that a rewrite split, and "block" for the short loop inside that one.
+    tier: str = "whole"
 
     def named(self, suffix: str) -> "Options":
         return dataclasses.replace(self, name=f"{self.name}_{suffix}")

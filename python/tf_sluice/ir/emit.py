@@ -233,6 +233,8 @@ def _marks(kind: str, options: Options) -> Attrs:
         attrs[XLA_ATTR] = _Attr(b=True)
     if kind == "While":
         attrs["parallel_iterations"] = _Attr(i=options.parallel_iterations)
+        if options.tier != "whole":
+            attrs["_sluice_tier"] = _Attr(s=options.tier.encode())
         if options.checkpoints is not None:
             attrs["_sluice_checkpoints"] = _Attr(i=options.checkpoints)
     return attrs

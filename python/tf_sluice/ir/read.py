@@ -48,6 +48,7 @@ def options_of(op: tf.Operation) -> Options:
         jit_compile=True if compiles_itself else attribute(op, "_sluice_compile", None),
         checkpoints=attribute(op, "_sluice_checkpoints", None),
         for_xla=compiles_itself or attribute(op, XLA_ATTR, False) or graphs.is_for_xla(op.graph),
+        tier=attribute(op, "_sluice_tier", b"whole").decode(),
         stock_names=not op.type.startswith("Sluice"),
     )
 

@@ -80,6 +80,23 @@ class Replay:
             if self._recorded:
                 is_construct = op.type in CONSTRUCT_OPS
                 (recording.record_construct if is_construct else recording.record_copy)(new)
+        self._set_outputs(op, outputs)
+
+    def keep(self, op: tf.Operation) -> None:
+        """Lets an op of the current graph serve as its own copy."""
+        self._copies[op] = [op]
+        self.values.update((t, t) for t in op.outputs)
+
+    def stand_in(self, op: tf.Operation, outputs: Sequence[tf.Tensor]) -> None:
+        """Uses `outputs` in place of those of a copy of `op`."""
+        outputs = [
+            t if t.shape.is_subtype_of(old.shape) else tf.identity(t)
+            for old, t in zip(op.outputs, outputs)
+        ]
+        self._copies[op] = [t.op for t in outputs]
+        self._set_outputs(op, outputs)
+
+    def _set_outputs(self, op: tf.Operation, outputs: Sequence[tf.Tensor]) -> None:
         for old, output in zip(op.outputs, outputs):
             if old not in self.values:
                 self.values[old] = output

@@ -46,7 +46,7 @@ def unwrapped_index(index: tf.Tensor) -> tf.Tensor:
 
 
 def is_scanned(op: tf.Operation) -> bool:
-    """Whether `op` comes from `read_row`, and not from the user's own `tf.gather`."""
+    """Whether `op` comes from `read_row` or `read_rows`, and not from the user's own `tf.gather`."""
     return _is_named(op, _SCANNED)
 
 
@@ -139,6 +139,13 @@ def is_unwritten(rows: tf.Tensor) -> bool:
     return _producer(rows) in ("TensorListReserve", "EmptyTensorList")
 
 
+def reserved_size(rows: tf.Tensor) -> int | None:
+    """The constant number of rows that a new list has room for, if it is one."""
+    if _producer(rows) != "TensorListReserve":
+        return None
+    return static.integer_of(skip_identities(static.source_of(rows)).op.inputs[1])
+
+
 def new_stack(value: tf.Tensor, index: tf.Tensor | None, size: int | tf.Tensor | None) -> Carry:
     """A carry that collects the inner tensor `value`. Call it in the graph around the loop.
 
@@ -184,6 +191,26 @@ def as_dense(
         dense = lists.tensor_list_stack(rows, like.dtype, known, shape)
         dense.set_shape(tf.TensorShape([None if known < 0 else known]).concatenate(like.shape))
     return dense
+
+
+def concatenated(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """The rows of a list, whose first dimensions may differ, joined along that dimension."""
+    shape = tf.TensorShape([None]).concatenate(like.shape[1:])
+    joined = lists.tensor_list_concat(rows, like.dtype, shape)
+    joined.set_shape(shape)
+    return joined
+
+
+def read_rows(source: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
+    """Several rows of a dense tensor along `axis`, stacked along the first axis."""
+    picked = tf.raw_ops.GatherV2(params=source, indices=indices, axis=axis, name=_SCANNED)
+    return to_first_axis(picked, axis)
+
+
+def to_first_axis(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    if axis == 0:
+        return tensor
+    return tf.transpose(tensor, [axis, *range(axis), *range(axis + 1, tensor.shape.rank)])
 
 
 def as_list(dense: tf.Tensor) -> tf.Tensor:
