@@ -46,7 +46,7 @@ def unwrapped_index(index: tf.Tensor) -> tf.Tensor:
 
 
 def is_scanned(op: tf.Operation) -> bool:
-    """Whether `op` comes from `read_row` or `read_rows`, and not from the user's own `tf.gather`."""
+    """Whether `op` comes from `read_row` or `read_rows`, and not from a user's `tf.gather`."""
     return _is_named(op, _SCANNED)
 
 

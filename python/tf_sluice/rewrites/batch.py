@@ -34,9 +34,10 @@ class Plan:
         for op in candidates:
             if op.outputs[0] in sequences.scanned:
                 self.products.append(op)
-            elif op.inputs[1] in sequences.fixed and (pieces := _concatenated(op)):
-                if any(piece in sequences.scanned for piece in pieces):
-                    self.splits.append(_SplitProduct(op, pieces))
+                continue
+            pieces = _concatenated(op) if op.inputs[1] in sequences.fixed else []
+            if any(piece in sequences.scanned for piece in pieces):
+                self.splits.append(_SplitProduct(op, pieces))
 
     def held(self) -> list[tf.Tensor]:
         """The tensors of which all iterations' values would exist at once."""

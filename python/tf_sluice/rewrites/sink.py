@@ -46,7 +46,7 @@ class Plan:
         return TensorSet([*summed, *(stack.value.op.inputs[0] for stack in self.stacks)])
 
     def held(self) -> list[tf.Tensor]:
-        """The tensors of which all iterations' values would exist at once: as a list, then dense."""
+        """What would exist for all iterations at once: each operand as a list, then dense."""
         return [*self.operands()] * 2
 
     def _as_sum(self, carry: Carry) -> _Sum | None:

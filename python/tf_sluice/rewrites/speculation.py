@@ -7,7 +7,7 @@ from tf_sluice.ir import op_kinds, static
 
 # These raise for some integers, or have an infinite derivative that turns a zero cotangent to NaN.
 _DIVISIONS = frozenset(["Div", "DivNoNan", "FloorDiv", "FloorMod", "RealDiv"])
-_SINGULAR = frozenset(["Cosh", "Exp", "Expm1", "Log", "Log1p", "Pow", "Reciprocal", "Rsqrt", "Sinh", "Sqrt", "Tan"])
+_SINGULAR = op_kinds.names("Cosh Exp Expm1 Log Log1p Pow Reciprocal Rsqrt Sinh Sqrt Tan")
 _CHECK_SHAPES_ONLY = (
     op_kinds.ELEMENTWISE | op_kinds.PRODUCTS | frozenset(["AddN", "BiasAdd", "Pack", "Unpack"])
 )
