@@ -8,18 +8,21 @@ from tf_sluice.activation import disable, enable
 from tf_sluice.frontend.conditionals import case, cond, switch_case
 from tf_sluice.frontend.loops import while_loop
 from tf_sluice.frontend.sequences import foldl, foldr, map_fn, scan
+from tf_sluice.portable import export, to_stock
 
 __all__ = [
     "case",
     "cond",
     "disable",
     "enable",
+    "export",
     "foldl",
     "foldr",
     "functional",
     "map_fn",
     "scan",
     "switch_case",
+    "to_stock",
     "util",
     "while_loop",
 ]

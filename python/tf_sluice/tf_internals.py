@@ -31,4 +31,9 @@ from tensorflow.python.ops import (
     tensor_array_ops,
     while_v2,
 )
+from tensorflow.python.saved_model import (
+    fingerprinting_utils,
+    function_deserialization,
+    loader_impl,
+)
 from tensorflow.python.util import nest, variable_utils
