@@ -25,7 +25,7 @@ YES, NO = tf.constant(True), tf.constant(False)
 
 
 def scan(x):
-    return tf.scan(lambda a, row: tf.sin(a) * row, x)
+    return tf.scan(lambda a, row: tf.sin(a) * row + 0 * tf.stop_gradient(a), x)
 
 
 def nested(x):

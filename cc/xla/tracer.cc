@@ -20,14 +20,11 @@ absl::StatusOr<std::vector<tf::Tensor>> Compute(tf::Device* device, tf::OpKernel
   std::vector<tf::TensorValue> input_pointers;
   for (tf::Tensor& input : inputs) input_pointers.emplace_back(&input);
   std::vector<tf::AllocatorAttributes> attributes(kernel->num_outputs());
-  const std::vector<int> never_forward(kernel->num_outputs(),
-                                       tf::OpKernelContext::Params::kNeverForward);
   params.device = device;
   params.op_kernel = kernel;
   params.resource_manager = device->resource_manager();
   params.inputs = input_pointers;
   params.output_attr_array = attributes.data();
-  params.forward_from_array = never_forward.data();
   tf::OpKernelContext context(&params, kernel->num_outputs());
   device->Compute(kernel, &context);
   TF_RETURN_IF_ERROR(context.status());
