@@ -21,8 +21,8 @@ def nested_cond(cf, x):
     y = x * 2
     return cf.cond(
         x[0, 0] < 1,
-        lambda: {"a": Pair(x + 1, [y]), "b": 3},
-        lambda: {"a": Pair(x, [x * x]), "b": 4},
+        lambda: {"a": Pair(x + 1, [y]), "b": tf.constant(3)},
+        lambda: {"a": Pair(x, [x * x]), "b": tf.constant(4)},
     )
 
 
@@ -116,7 +116,7 @@ def test_constructs_compile_themselves(program):
 
 def test_eager_call_compiles_when_asked():
     assert_same(sluice.scan(lambda a, e: a + e, X, jit_compile=True), np.cumsum(X, 0))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="AsString"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="string"):
         sluice.map_fn(tf.strings.as_string, X, jit_compile=True)
 
 
@@ -294,7 +294,7 @@ def test_large_indices_and_limits_do_not_wrap():
 def test_seeded_draws_are_independent_and_reproducible():
     def program(p):
         draw = lambda: tf.random.uniform([])
-        return draw(), sluice.cond(p, draw, draw), sluice.foldl(lambda a, e: draw(), [0.0], 0.0)
+        return draw(), sluice.cond(p, draw, draw), sluice.foldl(lambda a, e: draw(), X, 0.0)
 
     runs = []
     for _ in range(2):

@@ -74,7 +74,7 @@ def embedded_tokens(cf, xs, w, u):
 
 def matrix_vector_iteration(cf, xs, w, u):
     step = lambda i, v: (i + 1, tf.tanh(tf.linalg.matvec(w, v)) + tf.linalg.matvec(u, v, True))
-    return cf.while_loop(lambda i, _: i < 8, step, (0, xs[0, 0]))[1]
+    return cf.while_loop(lambda i, _: i < 20, step, (0, xs[0, 0]))[1]
 
 
 PROGRAMS = {
@@ -102,7 +102,7 @@ def test_rewrites_fire_and_keep_values_and_gradients(program, call):
 @pytest.mark.parametrize("call", [traced, compiled])
 @pytest.mark.parametrize("program", [scanned_rnn, concatenating_rnn, matrix_vector_iteration])
 def test_long_loops_run_in_blocks(program, call, monkeypatch):
-    monkeypatch.setattr(budget, "BYTES", 7000)
+    monkeypatch.setattr(budget, "BYTES", 12000)
     assert "work in blocks" in applied(with_gradients(program, sluice), XS, W, U)
     assert_same_as_eager(call(with_gradients(program, sluice), XS, W, U), program, XS, W, U)
 
@@ -115,6 +115,29 @@ def test_unknown_lengths_and_batches_run_in_blocks(program):
     for steps in (1, budget.UNSIZED_BLOCK, budget.UNSIZED_BLOCK + 3):
         xs = normal(steps, 3, WIDTH)
         assert_same_as_eager(function(xs, W, U), program, xs, W, U)
+
+
+def test_custom_gradients_follow_their_ops_through_rewrites_and_saving(tmp_path, monkeypatch):
+    @tf.custom_gradient
+    def bend(x):
+        slope = 2 * tf.cos(x)  # Only the gradient needs it.
+        return tf.sin(x), lambda dy: dy * slope
+
+    def program(cf, xs, w, u):
+        cell = tf.function(lambda h, x: bend(x @ w + h @ u))
+        return cf.foldl(cell, xs, xs[0])
+
+    monkeypatch.setattr(budget, "BYTES", 20000)
+    assert {"inline calls", "work in blocks"} <= applied(with_gradients(program, sluice), XS, W, U)
+    reference = lambda cf, xs, w, u: cf.foldl(lambda h, x: bend(x @ w + h @ u), xs, xs[0])
+    assert_same_as_eager(traced(with_gradients(program, sluice), XS, W, U), reference, XS, W, U)
+    module = tf.Module()
+    module.run = tf.function(lambda *inputs: program(sluice, *inputs))
+    module.run(XS, W, U)
+    tf.saved_model.save(module, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    reloaded = with_gradients(lambda cf, *inputs: loaded.run(*inputs), None)
+    assert_same_as_eager(reloaded(XS, W, U), reference, XS, W, U)
 
 
 def test_scanned_inputs_keep_dense_gradients():
@@ -157,7 +180,7 @@ def test_hoisting_raises_nothing_and_leaks_no_nan_when_there_are_no_iterations()
         traced(program, zero + 2, x + 1, zero + 1), (np.float32(3 + 2 * 4), np.float32([2, 3]))
     )
     with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
-        traced(program, zero + 1, x, zero + 7)
+        traced(lambda *inputs: program(*inputs)[0], zero + 1, x, zero + 7)
 
 
 def test_a_variable_written_in_the_loop_is_read_each_time():

@@ -134,7 +134,7 @@ def get_func_graph(op: tf.Operation, input_shapes: Sequence[Any] | None, func_na
     Raises:
       KeyError: neither the graph of `op` nor one around it has that function.
     """
-    return functions.block_of(functions.find(op.graph, func_name), op.graph, input_shapes).graph
+    return functions.parse(functions.find(op.graph, func_name), op.graph, input_shapes)
 
 
 def get_op_and_outputs(op_or_outputs: Any) -> tuple[tf.Operation | None, Sequence[tf.Tensor]]:

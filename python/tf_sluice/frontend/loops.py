@@ -185,6 +185,9 @@ def _relax(
         if joined is None:
             remedies[structure.SAME_TYPES_REMEDY] = None
         elif joined is not kind and given is not None:
+            if kind.admits(found):
+                relaxed.append(kind)
+                continue
             shape = getattr(joined.spec, "shape", joined)
             remedy = f"To let {where} vary, give it the shape invariant {shape}, or none."
             remedies[remedy] = None

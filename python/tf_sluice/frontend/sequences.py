@@ -173,7 +173,7 @@ def map_rows(fn: Callable[[Any], Any], elems: Any, signature: Any, options: Opti
         inputs = [t for spec, v in zip(specs, leaves) for t in spec._to_batched_tensor_list(v)]
         count = _row_count(inputs)
         row_specs = [spec._unbatch() for spec in specs]
-        results = _MapResults(signature, fn, options)
+        results = _MapResults(signature, leaves, fn, options)
 
         def step(state: Any, row: list[tf.Tensor]) -> tuple[Any, list[tf.Tensor]]:
             return state, results.encode(fn(_decode(elems, row_specs, row)))
@@ -189,8 +189,11 @@ def map_rows(fn: Callable[[Any], Any], elems: Any, signature: Any, options: Opti
 class _MapResults:
     """Turns each result of a mapped function into tensors that can be stacked."""
 
-    def __init__(self, signature: Any, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(
+        self, signature: Any, elems: list[Any], fn: Callable[..., Any], options: Options
+    ) -> None:
         self._signature = signature
+        self._elems = elems
         self._headline = (
             f"{options.name}: {structure.describe(fn)} returns other types than "
             "`fn_output_signature` declares."
@@ -202,6 +205,12 @@ class _MapResults:
         if self._signature is None:
             leaves = [structure.to_leaf(value) for value in tf.nest.flatten(result)]
             self.structure, self.specs = result, list(map(_general_spec, leaves))
+            # Dense results for the rows of a ragged input are stacked as ragged again.
+            for k, elem in enumerate(self._elems if len(leaves) == len(self._elems) else ()):
+                if isinstance(elem, tf.RaggedTensor) and leaves[k].shape.rank != 0:
+                    row_spec = _general_spec(elem)._unbatch()
+                    if row_spec.is_compatible_with(leaves[k]):
+                        self.specs[k] = row_spec
         else:
             leaves = self._checked(result)
         return [t for spec, leaf in zip(self.specs, leaves) for t in spec._to_tensor_list(leaf)]

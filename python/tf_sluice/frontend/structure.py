@@ -82,6 +82,11 @@ class LeafType:
             return self if a.dtype == b.dtype else None
         return self if a is None and b is None else None
 
+    def admits(self, other: "LeafType") -> bool:
+        """Whether `other` may be taken for this type. Composite ops often lose static shapes."""
+        fitting = map(tf.TensorShape.is_subtype_of, other.shapes(), self.shapes())
+        return self.spec.is_compatible_with(other.spec) and all(fitting)
+
     def __str__(self) -> str:
         if isinstance(self.spec, tf.TensorArray):
             return f"TensorArray of {self.spec.dtype.name}"

@@ -83,14 +83,14 @@ def fixpoint(start: Iterable[T], grow: Callable[[frozenset[T]], Iterable[T]]) ->
 
 def skip_identities(tensor: tf.Tensor) -> tf.Tensor:
     """The tensor that `tensor` merely renames."""
-    while (
-        tf.is_symbolic_tensor(tensor)
-        and tensor.op.type == "Identity"
-        and not tensor.op.control_inputs
-        and not has_custom_gradient(tensor.op)
-    ):
+    while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Identity" and is_plain(tensor.op):
         tensor = tensor.op.inputs[0]
     return tensor
+
+
+def is_plain(op: tf.Operation) -> bool:
+    """Whether an op means no more than its type, attributes and data inputs say."""
+    return not op.control_inputs and not has_custom_gradient(op)
 
 
 def has_custom_gradient(op: tf.Operation) -> bool:

@@ -77,10 +77,9 @@ class Counting:
         if tensor in self._outer:
             return _invariant(self._outer[tensor])
         op = tensor.op
-        if op.type == "Const":
-            return _invariant(tensor)
         if op.type not in (*_SIGNS, "Mul", "Identity", "Cast"):
-            return None
+            value = static.integer_of(tensor)
+            return None if value is None else Progression(0, value)
         operands = [self.progression(t, depth + 1) for t in op.inputs]
         first, last = operands[0], operands[-1]
         if first is None or last is None:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_sluice import tf_internals as internals
 from tf_sluice.ir import functions
 from tf_sluice.ir.block import Block, has_custom_gradient
+from tf_sluice.ir.constructs import CONSTRUCT_OPS
 from tf_sluice.ir.tensor_map import TensorSet
 
 
@@ -50,21 +51,17 @@ def strongest(operations: Iterable[tf.Operation]) -> Effect:
 def inner_operations(op: tf.Operation) -> list[tf.Operation]:
     """The ops of the functions that `op` calls, one level down."""
     blocks: tuple[Block, ...] | None = getattr(op, "_sluice_blocks", None)
-    if blocks is not None:
-        return [inner for block in blocks for inner in block.operations()]
-    graphs = (
-        f.graph if hasattr(f, "graph") else functions.block_of(f, op.graph).graph
-        for f in functions.functions_of(op)
-    )
-    return [inner for graph in graphs for inner in graph.get_operations()]
+    if blocks is None:
+        blocks = tuple(functions.block_of(f, op.graph) for f in functions.functions_of(op))
+    return [inner for block in blocks for inner in block.operations()]
 
 
 def holds_custom_gradient(op: tf.Operation) -> bool:
-    """Whether a gradient function in `op` may refer to tensors that a copy would leave behind."""
+    """Whether a gradient function in `op` may refer to tensors around it."""
+    if op.type not in CONSTRUCT_OPS:
+        return has_custom_gradient(op)
     if not hasattr(op, "_sluice_custom"):
-        op._sluice_custom = has_custom_gradient(op) or any(
-            map(holds_custom_gradient, inner_operations(op))
-        )
+        op._sluice_custom = any(map(holds_custom_gradient, inner_operations(op)))
     return op._sluice_custom
 
 

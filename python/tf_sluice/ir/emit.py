@@ -11,10 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.ir import functions, graphs, recording
-from tf_sluice.ir.block import Block, attribute
+from tf_sluice.ir import custom_gradients, functions, graphs, recording
+from tf_sluice.ir.block import Block, attribute, dependents
 from tf_sluice.ir.constructs import Carry, Cond, Finals, Loop, Options
-from tf_sluice.ir.effects import strongest, written_resources
+from tf_sluice.ir.effects import holds_custom_gradient, strongest, written_resources
 from tf_sluice.ir.tensor_map import TensorMap, TensorSet
 from tf_sluice.library import native
 
@@ -182,8 +182,12 @@ def _enlarge(
 ) -> None:
     kind = next(kind for kind in ("While", "If", "Case") if op.type.endswith(kind))
     operations = [block.operations() for block in blocks]
+    replaced = [tf.compat.as_str(function.name) for function in functions.functions_of(op)]
     for name, value in {**attrs, **_define(kind, op.graph, blocks, operations, options)}.items():
         op._set_attr(name, value)
+    # Copies of the op may still use these. Saving must meet their successors first.
+    library = op.graph._functions
+    library.update([(name, library.pop(name)) for name in replaced if name in library])
     for tensor in inputs:
         native.append_input(_graph_of(op), op._c_op, tensor.op._c_op, tensor.value_index)
     op._inputs_val = None
@@ -206,7 +210,9 @@ def _define(
         graphs.unique_fn_name(f"sluice_{options.name}_", role)
         for role in roles or [f"branch{k}" for k in range(len(blocks))]
     ]
-    functions.add_to_graph(list(map(functions.define, blocks, names, operations)), graph)
+    complete = map(_with_spares, blocks, operations)
+    owners = [role != "cond" for role in roles or names]
+    functions.add_to_graph(list(map(functions.define, blocks, names, complete, owners)), graph)
     references = [internals.attr_value_pb2.NameAttrList(name=name) for name in names]
     if roles:
         attrs = {role: _Attr(func=reference) for role, reference in zip(roles, references)}
@@ -221,6 +227,19 @@ def _define(
             list=_Attr.ListValue(i=[first + k for k in read_only])
         )
     return attrs
+
+
+def _with_spares(block: Block, operations: Sequence[tf.Operation]) -> Sequence[tf.Operation]:
+    """A saved custom gradient finds the tensors of its closure by name, in the function."""
+    if not any(map(holds_custom_gradient, operations)):
+        return operations
+    available = TensorSet([*block.inputs, *(t for op in operations for t in op.outputs)])
+    spare = custom_gradients.spare_operations(block.graph, available)
+    is_stateful = any(op._is_stateful for op in operations)
+    if not is_stateful and any(op._is_stateful for op in spare):
+        tainted = dependents(spare, [t for op in spare if op._is_stateful for t in op.outputs])
+        spare = [op for op in spare if op.outputs[0] not in tainted]
+    return [*operations, *spare]
 
 
 def _marks(kind: str, options: Options) -> Attrs:

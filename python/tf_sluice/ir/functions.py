@@ -14,8 +14,13 @@ Function = Any  # TensorFlow's AtomicFunction, or a TF1 `Defun`.
 CALL_OPS = frozenset(["PartitionedCall", "StatefulPartitionedCall"])
 
 
-def define(block: Block, name: str, operations: Sequence[tf.Operation]) -> Function:
-    """Registers `block`, whose ops are `operations`, as a function."""
+def define(
+    block: Block, name: str, operations: Sequence[tf.Operation], owns_graph: bool = True
+) -> Function:
+    """Registers `block`, whose ops are `operations`, as a function.
+
+    Saving takes the function that `owns_graph` for the home of every tensor in that graph.
+    """
     graph, c_api = block.graph, internals.c_api
     inputs = {t.op for t in block.inputs}
     with graph._c_graph.get() as c_graph:
@@ -37,13 +42,14 @@ def define(block: Block, name: str, operations: Sequence[tf.Operation]) -> Funct
     c_api.TF_DeleteFunction(c_function)
     # Saving reads the shapes of the arguments from here.
     graph.inputs, graph.outputs = list(block.inputs), list(block.outputs)
+    graph._sluice_functions = {**getattr(graph, "_sluice_functions", {}), name.encode(): block}
     children = {f.name: f for op in operations for f in _with_descendants(functions_of(op))}
     return internals.atomic_function.AtomicFunction(
         name,
         context,
         internals.function_type.FunctionType([]),
         list(children.values()),
-        cached_graph=graph,
+        cached_graph=graph if owns_graph else None,
     )
 
 
@@ -97,13 +103,18 @@ def _function_attributes(op_type: str) -> tuple[str, ...]:
     return tuple(a.name for a in op_def.attr if "func" in a.type) if op_def else ()
 
 
-def block_of(function: Function, graph: tf.Graph, input_shapes: Any = None) -> Block:
-    """Parses the definition of a function that `graph` knows."""
+def block_of(function: Function, graph: tf.Graph) -> Block:
+    """A function that `graph` knows, in the graph to which its custom gradients refer."""
+    own = function.graph if hasattr(function, "graph") else parse(function, graph)
+    return getattr(own, "_sluice_functions", {}).get(function.name) or as_block(own)
+
+
+def parse(function: Function, graph: tf.Graph, input_shapes: Any = None) -> Any:
+    """A new FuncGraph from the definition of a function that `graph` knows."""
     with graph.as_default():
-        parsed = internals.function_def_to_graph.function_def_to_graph(
+        return internals.function_def_to_graph.function_def_to_graph(
             function.cached_definition, input_shapes=input_shapes, propagate_device_spec=True
         )
-    return as_block(parsed)
 
 
 def as_block(graph: Any) -> Block:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.ir import functions, recording
-from tf_sluice.ir.block import Block, operations_between
+from tf_sluice.ir import custom_gradients, functions, recording
+from tf_sluice.ir.block import Block, has_custom_gradient, operations_between
 from tf_sluice.ir.constructs import CONSTRUCT_OPS
+from tf_sluice.ir.effects import holds_custom_gradient
 from tf_sluice.ir.tensor_map import TensorMap
 from tf_sluice.library import native
 
@@ -43,6 +44,7 @@ class Replay:
         self._inlines = inlines
         self._recorded = recorded
         self._after = list(after)
+        self._closure_graphs: set[tf.Graph] = set()
 
     def __call__(self, tensor: tf.Tensor) -> tf.Tensor:
         return self.run([tensor])[0]
@@ -58,7 +60,14 @@ class Replay:
                 for op in needed:
                     if op not in self._copies:
                         self.copy(op)
+                self.copy_spares()
         return [self.values[t] for t in outputs]
+
+    def copy_spares(self) -> None:
+        """Copies what only a custom gradient may need, if one was copied since the last call."""
+        while self._closure_graphs:
+            for op in custom_gradients.spare_operations(self._closure_graphs.pop(), self.values):
+                self.copy(op)
 
     def copies_of(self, operations: Iterable[tf.Operation]) -> list[tf.Operation]:
         return [copy for op in operations for copy in self._copies.get(op, ())]
@@ -77,6 +86,8 @@ class Replay:
         else:
             new = copy_op(op, inputs, after)
             outputs, self._copies[op] = new.outputs, [new]
+            if holds_custom_gradient(op):
+                self._follow_closures(op, new)
             if self._recorded:
                 is_construct = op.type in CONSTRUCT_OPS
                 (recording.record_construct if is_construct else recording.record_copy)(new)
@@ -102,23 +113,24 @@ class Replay:
                 self.values[old] = output
                 _copy_type(old, output)
 
+    def _follow_closures(self, old: tf.Operation, new: tf.Operation) -> None:
+        if not hasattr(new.graph, "_sluice_replays"):
+            new.graph._sluice_replays = {}
+        new.graph._sluice_replays[self] = None
+        self._closure_graphs.add(old.graph)
+        if has_custom_gradient(old):
+            custom_gradients.redirect(old, new, self)
+
     def _inline(
         self, op: tf.Operation, inputs: list[tf.Tensor], after: list[tf.Operation]
     ) -> tuple[list[tf.Tensor], list[tf.Operation]]:
-        callee = callee_of(op)
+        callee = functions.block_of(functions.functions_of(op)[0], op.graph)
         inner = Replay(zip(callee.inputs, inputs), inlines=self._inlines, after=after)
         outputs = inner.run(callee.outputs[: len(op.outputs)], callee.effects)
         # The results get tensors of their own, as the call's types are merged into them.
         outputs = [tf.raw_ops.Identity(input=t) for t in outputs]
         done = [*after, *inner.copies_of(callee.effects), *(t.op for t in outputs)]
         return outputs, done
-
-
-def callee_of(call: tf.Operation) -> Block:
-    (function,) = functions.functions_of(call)
-    if hasattr(function, "graph"):
-        return functions.as_block(function.graph)
-    return functions.block_of(function, call.graph)
 
 
 def apply_block(block: Block, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:

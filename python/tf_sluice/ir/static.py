@@ -52,18 +52,20 @@ def value_of(tensor: tf.Tensor, depth: int = _DEEPEST_FOLD) -> np.ndarray | None
                 return None
         with np.errstate(over="ignore"):
             return _INTEGER_FOLDS[op.type](*operands)
-    if op.type == "StridedSlice" and op.inputs[0].op.type == "Shape":
-        return _static_dimension(op)
+    if op.type == "StridedSlice" and tensor.shape.rank == 0 and op.inputs[0].shape.rank == 1:
+        return _element(op)
     return tf.get_static_value(tensor)
 
 
-def _static_dimension(op: tf.Operation) -> np.ndarray | None:
-    """`tf.shape(x)[k]`, where other dimensions of `x` may be unknown."""
-    shape, begin = op.inputs[0].op.inputs[0].shape, tf.get_static_value(op.inputs[1])
-    if op.get_attr("shrink_axis_mask") != 1 or begin is None or len(begin) != 1 or not shape.rank:
+def _element(op: tf.Operation) -> np.ndarray | None:
+    """`vector[k]`, where the vector is a constant or a shape that is known in part."""
+    vector, begin = op.inputs[0], tf.get_static_value(op.inputs[1])
+    known = vector.op.inputs[0].shape if vector.op.type == "Shape" else None
+    values = known.as_list() if known is not None and known.rank else value_of(vector, 1)
+    if values is None or begin is None or len(begin) != 1:
         return None
-    size = shape[int(begin[0])] if -shape.rank <= begin[0] < shape.rank else None
-    return None if size is None else np.asarray(size, op.outputs[0].dtype.as_numpy_dtype)
+    value = values[begin[0]] if -len(values) <= begin[0] < len(values) else None
+    return None if value is None else np.asarray(value, vector.dtype.as_numpy_dtype)
 
 
 def integer_of(tensor: tf.Tensor) -> int | None:

@@ -7,6 +7,7 @@ import itertools
 import tensorflow as tf
 
 from tf_sluice.ir import rows
+from tf_sluice.ir.block import is_plain
 from tf_sluice.rewrites import budget
 from tf_sluice.rewrites.outcome import Declined, Facts, Replacement, Rewritten, count_of, substitute
 from tf_sluice.rewrites.sequence import Sequences, times_matrix
@@ -71,7 +72,7 @@ def batch_scanned_work(facts: Facts) -> Rewritten | Declined:
 
 
 def _is_worth_batching(op: tf.Operation) -> bool:
-    if op.type != "MatMul" or op.control_inputs or op.get_attr("transpose_a"):
+    if op.type != "MatMul" or not is_plain(op) or op.get_attr("transpose_a"):
         return False
     left, right = op.inputs
     # With these sizes known, the product cannot fail when there are no iterations.
@@ -82,7 +83,7 @@ def _is_worth_batching(op: tf.Operation) -> bool:
 
 def _concatenated(product: tf.Operation) -> list[tf.Tensor]:
     concat = product.inputs[0].op
-    if concat.type != "ConcatV2" or concat.control_inputs:
+    if concat.type != "ConcatV2" or not is_plain(concat):
         return []
     *pieces, axis = concat.inputs
     is_sized = all(piece.shape.rank == 2 and piece.shape[1] for piece in pieces)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from tf_sluice.ir import static
-from tf_sluice.rewrites.outcome import CUSTOM_GRADIENT, Declined, Facts
+from tf_sluice.rewrites.outcome import Declined, Facts
 
 # A loop whose batched and stacked tensors would take more than this runs in blocks that fit.
 BYTES = 4 << 20
@@ -27,7 +27,7 @@ def refusal(facts: Facts) -> Declined | None:
         return Declined("XLA needs a constant trip count to size the buffers")
     if count is not None and count < 2:
         return Declined("the loop runs at most once")
-    return CUSTOM_GRADIENT if facts.has_custom_gradient else None
+    return None
 
 
 def bytes_per_iteration(tensors: Iterable[tf.Tensor]) -> int | None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
+from tf_sluice.ir import custom_gradients
+from tf_sluice.ir.block import has_custom_gradient
 from tf_sluice.ir.constructs import Carry, Finals, Loop
 from tf_sluice.ir.counting import Counting
 from tf_sluice.ir.effects import holds_custom_gradient
@@ -47,8 +49,6 @@ class Declined:
     why: str
 
 
-CUSTOM_GRADIENT = Declined("a custom gradient refers to the body's tensors as they are")
-
 Replacement = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
@@ -70,6 +70,9 @@ def substitute(facts: Facts, replacements: Mapping[tf.Operation, Replacement]) -
                 replay.keep(op)
                 continue
             changed.add(op)
+        replay.copy_spares()
+    for op in filter(has_custom_gradient, changed):
+        op._clear_attr(custom_gradients.ATTR)  # Saving would trace it although it is unused.
     return dataclasses.replace(
         loop,
         carries=tuple(Carry(c.initial, c.current, replay.values[c.next]) for c in loop.carries),

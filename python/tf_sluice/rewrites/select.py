@@ -7,11 +7,10 @@ import tensorflow as tf
 
 from tf_sluice.ir import static
 from tf_sluice.ir.constructs import IF_OPS
-from tf_sluice.ir.effects import Effect, effect_of
+from tf_sluice.ir.effects import Effect, effect_of, holds_custom_gradient
 from tf_sluice.ir.read import read_cond
 from tf_sluice.ir.replay import apply_block
 from tf_sluice.rewrites.outcome import (
-    CUSTOM_GRADIENT,
     Declined,
     Facts,
     Rewritten,
@@ -39,8 +38,6 @@ def conds_to_selects(facts: Facts) -> Rewritten | Declined:
     chosen = list(filter(_is_cheap_and_safe, conds))
     if not chosen:
         return Declined("the branches are costly, have effects or could fail")
-    if facts.has_custom_gradient:
-        return CUSTOM_GRADIENT
     replacements = {op: functools.partial(_select, op) for op in chosen}
     return Rewritten(substitute(facts, replacements), count_of(chosen, "cond"))
 
@@ -62,6 +59,7 @@ def _is_cheap_and_safe(op: tf.Operation) -> bool:
     return (
         sum(inner.type not in ("Const", "Identity") for inner in operations) <= _MOST_OPS
         and all(static.byte_size(t) and t.shape.num_elements() <= _MOST_ELEMENTS for t in results)
+        and not holds_custom_gradient(op)
         and all(is_harmless(inner) and _has_constant_derivative(inner) for inner in operations)
     )
 

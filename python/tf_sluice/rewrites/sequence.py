@@ -6,6 +6,7 @@ That is possible for tensors that depend only on invariants and on rows read at 
 import tensorflow as tf
 
 from tf_sluice.ir import op_kinds, recording, rows, static
+from tf_sluice.ir.block import is_plain
 from tf_sluice.ir.counting import Progression
 from tf_sluice.ir.effects import Effect, strongest
 from tf_sluice.ir.replay import Replay, copy_op
@@ -26,7 +27,7 @@ class Sequences:
         self._replay = Replay(self._outer.items(), recorded=True)
         self._has_writes = strongest(facts.operations) == Effect.WRITES
         for op in facts.operations:
-            if op.control_inputs or op._is_stateful:
+            if op._is_stateful or not is_plain(op):
                 continue
             if op.type == "Const" or (op.type == "Identity" and op.inputs[0] in self.fixed):
                 self.fixed.update(op.outputs)

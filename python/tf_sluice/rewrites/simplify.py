@@ -13,7 +13,6 @@ from tf_sluice.ir.effects import Effect, effect_of
 from tf_sluice.ir.graphs import WhileBodyFuncGraph, local, new_graph, placeholder
 from tf_sluice.ir.replay import Replay
 from tf_sluice.rewrites.outcome import (
-    CUSTOM_GRADIENT,
     Declined,
     Facts,
     Rewritten,
@@ -30,8 +29,6 @@ def inline_calls(facts: Facts) -> Rewritten | Declined:
     calls = list(filter(_may_inline, facts.operations))
     if not calls:
         return Declined("the body calls no plain function")
-    if facts.has_custom_gradient:
-        return CUSTOM_GRADIENT
     loop, finish = copy_loop(facts.loop, _may_inline)
     return Rewritten(loop, count_of(calls, "call"), finish)
 
@@ -109,8 +106,6 @@ def read_dense_rows(facts: Facts) -> Rewritten | Declined:
                 replacements[op] = functools.partial(_read_dense, dense)
     if not replacements:
         return Declined("the body reads no unstacked TensorArray")
-    if facts.has_custom_gradient:
-        return CUSTOM_GRADIENT
     return Rewritten(substitute(facts, replacements), count_of(list(replacements), "read"))
 
 

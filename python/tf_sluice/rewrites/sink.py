@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sluice.ir import rows, static
+from tf_sluice.ir.block import is_plain
 from tf_sluice.ir.constructs import Carry, Finals
 from tf_sluice.ir.tensor_map import TensorMap, TensorSet
 from tf_sluice.rewrites import budget
@@ -72,9 +73,7 @@ class Plan:
         return _Sum(carry, products, [t for t in terms if t.op not in products])
 
     def _is_private(self, tensor: tf.Tensor) -> bool:
-        return (
-            tensor not in self._inputs and self._uses[tensor] == 1 and not tensor.op.control_inputs
-        )
+        return tensor not in self._inputs and self._uses[tensor] == 1 and is_plain(tensor.op)
 
     def _is_projection(self, stack: rows.Stack) -> bool:
         """Whether the loop fills a whole new list with `state @ matrix`."""
