@@ -12,6 +12,8 @@ from tf_sluice.ir.block import Block
 Function = Any  # TensorFlow's AtomicFunction, or a TF1 `Defun`.
 
 CALL_OPS = frozenset(["PartitionedCall", "StatefulPartitionedCall"])
+# Only ops call these functions, so their Python signature says nothing.
+_UNTYPED = internals.function_type.from_structured_signature(((), {}), ())
 
 
 def define(
@@ -47,7 +49,7 @@ def define(
     return internals.atomic_function.AtomicFunction(
         name,
         context,
-        internals.function_type.FunctionType([]),
+        _UNTYPED,
         list(children.values()),
         cached_graph=graph if owns_graph else None,
     )
