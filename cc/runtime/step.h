@@ -99,8 +99,8 @@ bool RegisterStep(std::initializer_list<std::string_view> ops, StepFactory facto
                   Priority priority = Priority::kGeneral);
 
 // Runs connected stateless nodes as one step. The planner forms the groups and keeps them free of
-// cycles. An accepted node that joins nothing, as one with a scalar result never does, goes to the
-// factories for its op first and then to `build` as a group of one.
+// cycles. An accepted node that joins nothing, as one from scalars to a scalar never does, goes to
+// the factories for its op first and then to `build` as a group of one.
 struct Fusion {
   bool (*accepts)(const Node& node);
   // Whether two accepted nodes, of which the second reads the first, belong in one group.

@@ -9,7 +9,6 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
-#include <vector>
 
 #include "cc/runtime/shape.h"
 #include "tensorflow/core/framework/types.pb.h"
@@ -72,8 +71,8 @@ class Value {
   // Whether there is anything for `Frame::Release` to do.
   bool holds_buffer() const { return buffer_ != nullptr; }
 
-  // While a block runs on several threads, the number of its steps that have yet to finish
-  // reading this value; otherwise zero.
+  // While a block runs on several threads, the number of its steps, other than the last in
+  // order, that have yet to finish reading this value; otherwise zero.
   std::atomic<int32_t>& pending_readers() { return pending_readers_; }
 
  private:
@@ -103,7 +102,7 @@ class Input {
 
   // Whether no other step will read the value.
   bool is_expiring() const {
-    return is_last_use_ && value_->pending_readers().load(std::memory_order_acquire) <= 1;
+    return is_last_use_ && value_->pending_readers().load(std::memory_order_acquire) == 0;
   }
 
  private:
@@ -162,6 +161,11 @@ class Frame {
   // Lets go of the buffer. The value must be written before it is read again.
   void Release(Value& value) {
     if (value.buffer_ != nullptr) ReleaseBuffer(value);
+  }
+
+  // `Release` if `in` is expiring.
+  void Discard(const Input& in) {
+    if (in->holds_buffer() && in.is_expiring()) ReleaseBuffer(*in.value_);
   }
 
   // Makes `out`, which has the dtype of `tensor`, equal to it.

@@ -1,0 +1,65 @@
+#include "cc/bindings/runtime.h"
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "cc/runtime/interrupt.h"
+#include "cc/runtime/statistics.h"
+
+namespace sluice {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+std::atomic<int> main_thread_answers{0};
+
+// A main thread that runs Python code has dealt with the signal itself, so the loop is not what
+// it is waiting for.
+bool IsMainThreadStuck() {
+  const int answers = main_thread_answers.load();
+  {
+    py::gil_scoped_acquire gil;
+    Py_AddPendingCall([](void*) { return main_thread_answers.fetch_add(1), 0; }, nullptr);
+  }
+  for (int wait = 0; wait < 20 && main_thread_answers.load() == answers; ++wait) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return main_thread_answers.load() == answers;
+}
+
+// A program with a handler of its own may mean to go on, so its loops run to their end.
+bool RaisesKeyboardInterrupt() {
+  py::gil_scoped_acquire gil;
+  try {
+    const py::module_ signal = py::module_::import("signal");
+    return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
+  } catch (const py::error_already_set&) {
+    return false;
+  }
+}
+
+py::list StopRecordingAsDicts() {
+  py::list records;
+  for (const auto& [construct, statistics] : StopRecording()) {
+    records.append(py::dict(
+        "node"_a = construct.name, "function"_a = construct.function, "source"_a = construct.source,
+        "calls"_a = statistics.calls, "seconds"_a = statistics.nanoseconds * 1e-9,
+        "trips"_a = statistics.trips, "parallel_trips"_a = statistics.parallel_trips,
+        "compiled_trips"_a = statistics.compiled_trips, "handed_off"_a = statistics.handed_off));
+  }
+  return records;
+}
+
+}  // namespace
+
+void BindRuntime(py::module_& module) {
+  module.def("start_recording", &StartRecording);
+  module.def("stop_recording", &StopRecordingAsDicts);
+  SetInterruptPolicy([] { return RaisesKeyboardInterrupt() && IsMainThreadStuck(); });
+  py::module_::import("atexit").attr("register")(
+      py::cpp_function([] { SetInterruptPolicy(nullptr); }));
+}
+
+}  // namespace sluice

@@ -1,0 +1,139 @@
+// `Schedule`: fuses ops into units and orders the units, in time linear in the block's size.
+//
+// Each op gets a level that no edge lowers and that every edge which cannot fuse raises. Fusing
+// only within a level then cannot make a cycle.
+#include <algorithm>
+#include <numeric>
+#include <queue>
+
+#include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "cc/runtime/program.h"
+
+namespace sluice {
+namespace {
+
+struct Edge {
+  int from;
+  int to;
+  bool may_fuse;
+};
+
+bool IsScalarArithmetic(const Op& op) {
+  const auto is_scalar = [](const Wire* wire) { return wire->rank_hint == 0; };
+  return absl::c_all_of(op.inputs, is_scalar) && absl::c_all_of(op.outputs, is_scalar);
+}
+
+// Ordered by `to`.
+std::vector<Edge> FindEdges(const Block& block, const std::vector<const Fusion*>& fusions) {
+  absl::flat_hash_map<const Node*, int> index;
+  std::vector<Edge> edges;
+  for (int to = 0; to < block.ops.size(); ++to) {
+    const Op& op = *block.ops[to];
+    index[&op] = to;
+    for (const Op* earlier : op.after) edges.push_back({index.at(earlier), to, false});
+    ForEachRead(op, [&](const Link* link) {
+      if (link->producer == nullptr || link->block != &block) return;
+      const int from = index.at(link->producer);
+      const Op& producer = *block.ops[from];
+      edges.push_back({from, to,
+                       fusions[to] != nullptr && fusions[to] == fusions[from] &&
+                           !IsScalarArithmetic(producer) && !IsScalarArithmetic(op) &&
+                           fusions[to]->joins(producer, op)});
+    });
+  }
+  return edges;
+}
+
+// For each op, the last op of its group.
+std::vector<int> FindGroups(int count, const std::vector<Edge>& edges) {
+  std::vector<int> level(count, 0);
+  std::vector<std::vector<const Edge*>> readers(count);
+  for (const Edge& edge : edges) {
+    level[edge.to] = std::max(level[edge.to], level[edge.from] + !edge.may_fuse);
+    readers[edge.from].push_back(&edge);
+  }
+  // Delays each op to just before its first reader, with which it can then fuse.
+  for (int op = count - 1; op >= 0; --op) {
+    if (!readers[op].empty()) level[op] = INT32_MAX;
+    for (const Edge* edge : readers[op]) {
+      level[op] = std::min(level[op], level[edge->to] - !edge->may_fuse);
+    }
+  }
+  std::vector<int> group(count);
+  std::iota(group.begin(), group.end(), 0);
+  const auto find = [&](int op) {
+    while (group[op] != op) op = group[op] = group[group[op]];
+    return op;
+  };
+  for (const Edge& edge : edges) {
+    if (!edge.may_fuse || level[edge.from] != level[edge.to]) continue;
+    const int a = find(edge.from), b = find(edge.to);
+    group[std::min(a, b)] = std::max(a, b);
+  }
+  for (int op = count - 1; op >= 0; --op) group[op] = group[group[op]];
+  return group;
+}
+
+void ScheduleBlock(Block& block) {
+  const int count = block.ops.size();
+  std::vector<const Fusion*> fusions;
+  for (const Op* op : block.ops) {
+    const bool is_candidate = op->kind == Op::kKernel && op->effects == 0 && op->def != nullptr;
+    fusions.push_back(is_candidate ? FusionFor(*op) : nullptr);
+  }
+  const std::vector<Edge> edges = FindEdges(block, fusions);
+  const std::vector<int> group = FindGroups(count, edges);
+
+  std::vector<std::vector<const Op*>> members(count);
+  for (int op = 0; op < count; ++op) members[group[op]].push_back(block.ops[op]);
+  std::vector<std::vector<int>> successors(count), predecessors(count);
+  std::vector<int> waits(count, 0);
+  for (const Edge& edge : edges) {
+    if (group[edge.from] == group[edge.to]) continue;
+    successors[group[edge.from]].push_back(group[edge.to]);
+    ++waits[group[edge.to]];
+  }
+
+  // The order in which the ops were written tends to keep few values alive.
+  std::priority_queue<int, std::vector<int>, std::greater<>> ready;
+  for (int op = 0; op < count; ++op) {
+    if (group[op] == op && waits[op] == 0) ready.push(op);
+  }
+  while (!ready.empty()) {
+    const int next = ready.top();
+    ready.pop();
+    const int position = block.units.size();
+    block.units.push_back(Unit::Of(std::move(members[next]), fusions[next]));
+    block.units.back().after = std::move(predecessors[next]);
+    for (int successor : successors[next]) {
+      std::vector<int>& after = predecessors[successor];
+      if (after.empty() || after.back() != position) after.push_back(position);
+      if (--waits[successor] == 0) ready.push(successor);
+    }
+  }
+}
+
+}  // namespace
+
+Unit Unit::Of(std::vector<const Op*> ops, const Fusion* fusion) {
+  Unit unit{std::move(ops), fusion};
+  absl::flat_hash_set<const Wire*> seen;
+  for (const Op* op : unit.ops) {
+    ForEachRead(*op, [&](const Link* link) {
+      if (link->constant == nullptr && seen.insert(link).second) unit.reads.push_back(link);
+    });
+    seen.insert(op->outputs.begin(), op->outputs.end());
+    unit.effects |= op->effects;
+  }
+  return unit;
+}
+
+void Schedule(Program& program) {
+  for (Block& block : program.blocks) {
+    if (block.parent == nullptr || block.parent->is_live) ScheduleBlock(block);
+  }
+}
+
+}  // namespace sluice
