@@ -33,8 +33,8 @@ def If(
     check_callable(then_branch=then_branch, else_branch=else_branch)
 
     def build(cond: tf.Tensor, inputs: Sequence[Any]) -> Any:
-        branches = (functools.partial(_call, f, inputs) for f in (then_branch, else_branch))
-        return conditionals.choose(_truth(cond), *branches, options_for(name or "If"))
+        true, false = (functools.partial(_call, f, inputs) for f in (then_branch, else_branch))
+        return conditionals.choose(_truth(cond), true, false, options_for(name or "If"))
 
     return _run(build, [then_branch, else_branch], tf.convert_to_tensor(cond), inputs)
 

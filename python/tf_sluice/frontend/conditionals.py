@@ -254,7 +254,7 @@ def _in_index_order(branch_fns: Any) -> list[Thunk]:
         raise TypeError(f"`branch_fns` must be a list, tuple or dict, but is {branch_fns!r}.")
     if not branch_fns:
         raise ValueError("`branch_fns` must hold at least one function.")
-    entries = list(branch_fns.items() if isinstance(branch_fns, dict) else branch_fns)
+    entries: list[Any] = list(branch_fns.items() if isinstance(branch_fns, dict) else branch_fns)
     if all(map(callable, entries)):
         return entries
     if not all(isinstance(e, tuple) and len(e) == 2 and isinstance(e[0], int) for e in entries):

@@ -177,7 +177,8 @@ def _relax(
     names: Names,
 ) -> list[LeafType]:
     """The types that also cover `results`."""
-    relaxed, rows, remedies = [], [], {}
+    relaxed, rows = [], []
+    remedies: dict[str, None] = {}
     for kind, given, path, result in zip(types, declared, structure.paths_of(before), results):
         found = LeafType.of(result)
         joined = kind.joined(found)

@@ -68,5 +68,5 @@ def _has_constant_derivative(op: tf.Operation) -> bool:
     """Otherwise an infinite operand on the side not taken would make the gradient NaN."""
     if op.type in _LINEAR or not any(t.dtype.is_floating or t.dtype.is_complex for t in op.outputs):
         return True
-    factors = [static.value_of(t) for t in op.inputs if t.op.type == "Const"]
+    factors = [tf.get_static_value(t) for t in op.inputs if t.op.type == "Const"]
     return op.type in ("Mul", "RealDiv") and bool(factors) and bool(np.all(np.isfinite(factors[0])))
