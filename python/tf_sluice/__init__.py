@@ -5,6 +5,7 @@ from tf_sluice import library  # noqa: F401
 # isort: split
 from tf_sluice import derivatives, functional, util  # noqa: F401
 from tf_sluice.activation import disable, enable
+from tf_sluice.explanation import explain
 from tf_sluice.frontend.conditionals import case, cond, switch_case
 from tf_sluice.frontend.loops import while_loop
 from tf_sluice.frontend.sequences import foldl, foldr, map_fn, scan
@@ -15,6 +16,7 @@ __all__ = [
     "cond",
     "disable",
     "enable",
+    "explain",
     "export",
     "foldl",
     "foldr",
