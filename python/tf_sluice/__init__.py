@@ -3,7 +3,7 @@
 from tf_sluice import library  # noqa: F401
 
 # isort: split
-from tf_sluice import derivatives, functional, util  # noqa: F401
+from tf_sluice import batching, derivatives, functional, util  # noqa: F401
 from tf_sluice.activation import disable, enable
 from tf_sluice.explanation import explain
 from tf_sluice.frontend.conditionals import case, cond, switch_case

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sluice import dialect
+from tf_sluice import batching, dialect
 from tf_sluice import tf_internals as internals
 from tf_sluice.derivatives import registration
 from tf_sluice.frontend import conditionals, loops
@@ -105,6 +105,7 @@ def _patch_tensorflow(undo: contextlib.ExitStack) -> None:
     set_attribute(internals.context.FunctionCallOptions, "as_attrs", _call_attrs)
     for op_type in dialect.SLUICE_NAMES:
         set_entry(internals.ops.gradient_registry._registry[op_type], "type", _gradient)
+        set_entry(internals.pfor._pfor_converter_registry, op_type, batching.convert)
 
 
 class _Switch:

@@ -6,7 +6,14 @@ from tensorflow.core.function.polymorphism import function_type
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import pywrap_tf_session as c_api
-from tensorflow.python.eager import backprop, backprop_util, context, forwardprop_util, record
+from tensorflow.python.eager import (
+    backprop,
+    backprop_util,
+    context,
+    forwardprop,
+    forwardprop_util,
+    record,
+)
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import (
     auto_control_deps,
@@ -31,6 +38,7 @@ from tensorflow.python.ops import (
     tensor_array_ops,
     while_v2,
 )
+from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import (
     fingerprinting_utils,
     function_deserialization,

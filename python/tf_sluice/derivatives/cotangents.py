@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.ir import rows, static
+from tf_sluice.ir import graphs, rows, static
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,6 +143,14 @@ def is_differentiable(tensor: tf.Tensor) -> bool:
 def spec_of(primal: tf.Tensor) -> tf.TensorSpec:
     """The type of a cotangent. That of a variable's handle has the type of its value."""
     return tf.TensorSpec(*internals.default_gradient.shape_and_dtype(primal))
+
+
+def placeholder_for(primal: tf.Tensor) -> tf.Tensor:
+    """A new input of the current graph, for a derivative of `primal`."""
+    if primal.dtype != tf.resource:
+        return graphs.placeholder(primal)
+    spec = spec_of(primal)
+    return graphs.placeholder_of(spec.dtype, spec.shape)
 
 
 def shape_of(primal: tf.Tensor) -> list[int] | tf.Tensor:

@@ -1,5 +1,6 @@
 """Connects the derivative rules to `tf.gradients` and to gradient tapes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import tensorflow as tf
 from tf_sluice import tf_internals as internals
 from tf_sluice.derivatives import cotangents
 from tf_sluice.derivatives.cotangents import Part
+from tf_sluice.derivatives.forward import forward_rule
 from tf_sluice.derivatives.reverse_cond import cond_gradient
 from tf_sluice.derivatives.reverse_loop import loop_gradient
-from tf_sluice.ir import rows, static
+from tf_sluice.derivatives.tangents import zero_tangent
+from tf_sluice.ir import graphs, rows, static
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
 from tf_sluice.ir.recording import Rules
 
@@ -50,7 +53,27 @@ def _record(op: tf.Operation, positions: Sequence[int]) -> None:
             return _gradients(op, [by_position.get(k) for k in range(len(op.outputs))], wanted)
 
     outputs = [op.outputs[k] for k in positions]
-    internals.record.record_operation(op.type, outputs, inputs, backward)
+    if isinstance(op.graph, graphs.InnerGraph) and op.graph.hides_from_accumulators():
+        internals.record.record_operation_backprop_only(op.type, outputs, inputs, backward)
+    else:
+        forward = functools.partial(_tangents, op, positions)
+        internals.record.record_operation(op.type, outputs, inputs, backward, forward)
+
+
+def _tangents(op: tf.Operation, positions: Sequence[int], *tangents: Any) -> list[Any]:
+    """What a ForwardAccumulator calls. It supplies zeros for the inputs that it does not watch."""
+    given = [
+        tangent if cotangents.is_differentiable(t) and not _is_filler(tangent) else None
+        for t, tangent in zip(op.inputs, tangents)
+    ]
+    count = len(op.outputs)
+    with tf.name_scope(f"{op.name}_tangent"):
+        found = forward_rule(op, given, positions, reverse_rule)
+        _record(op, range(count, len(op.outputs)))
+        return [
+            zero_tangent(op.outputs[k]) if tangent is None else tangent
+            for k, tangent in zip(positions, found)
+        ]
 
 
 def _gradients(op: tf.Operation, gradients: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:

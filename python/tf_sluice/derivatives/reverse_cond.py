@@ -107,7 +107,7 @@ class _BranchGradient:
                 outputs.append(cotangents.total(parts, graphs.local(self._primals[k])))
                 continue
             joined = cotangents.concatenate(parts) if parts else _no_rows(layout, self._primals[k])
-            outputs += [tf.cast(joined.indices, tf.int64), joined.values]
+            outputs += map(rows.paddable, [tf.cast(joined.indices, tf.int64), joined.values])
         return outputs
 
 
@@ -188,7 +188,8 @@ def _enlarge(op: tf.Operation, cond: Cond) -> tf.Operation:
 
 def _fits(tensor: tf.Tensor, column: Sequence[tf.Tensor | None]) -> bool:
     other = next((t for t in column if t is not None), None)
-    if other is None or tensor.dtype in (tf.variant, tf.resource):
+    # Shapes and counts stay apart, so that under `vectorized_map` they stay one value for all rows.
+    if other is None or tensor.dtype in (tf.variant, tf.resource) or tensor.dtype.is_integer:
         return False
     is_same = other.dtype == tensor.dtype and other.shape == tensor.shape
     return is_same and tensor.shape.is_fully_defined()

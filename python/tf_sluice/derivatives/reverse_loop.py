@@ -81,7 +81,7 @@ class _Step:
                     row = self._read_cotangent(stack, seeds[carry.current])
                     parts.setdefault(stack.value, []).append(row)
                 else:
-                    received[carry.current] = _placeholder_for(carry.current)
+                    received[carry.current] = cotangents.placeholder_for(carry.current)
                     parts.setdefault(carry.next, []).append(received[carry.current])
             backpropagate(operations, parts, varying, list(loop.outer_values()), nested)
             for current, cotangent in received.items():
@@ -112,13 +112,6 @@ class _Step:
         is_shaped = dense is not None or stack.value.shape.is_fully_defined()
         shape = None if is_shaped else tf.shape(stack.value)
         return rows.read_row(self.scanned[-1].inner, stack.index, stack.value, shape)
-
-
-def _placeholder_for(primal: tf.Tensor) -> tf.Tensor:
-    if primal.dtype != tf.resource:
-        return graphs.placeholder(primal)
-    spec = cotangents.spec_of(primal)
-    return graphs.placeholder_of(spec.dtype, spec.shape)
 
 
 def _history(op: tf.Operation, loop: Loop, counting: Counting, backward: Backward) -> History:
@@ -223,4 +216,5 @@ def _stack_rows(
 
 
 def _join(items: tf.Tensor, like: tf.Tensor, count: int | tf.Tensor, is_regular: bool) -> tf.Tensor:
-    return rows.as_dense(items, like, count) if is_regular else rows.concatenated(items, like)
+    joined = rows.as_dense(items, like, count) if is_regular else rows.concatenated(items, like)
+    return rows.paddable(joined)

@@ -167,6 +167,7 @@ def _create(
     op._sluice_blocks = tuple(blocks)
     op._sluice_effect = strongest(inner for ops in operations for inner in ops)
     op._gradient_function = recording.Rules.gradient
+    op.pfor_converter = recording.Rules.batch
     maybe_set_lowering_attr(op, False if options.for_xla else None)
     if options.stock_names and kind != "While":
         graph.prevent_fetching(op)  # Lowering removes the node.

@@ -25,6 +25,22 @@ class InnerGraph(_STOCK.ControlFlowFuncGraph):  # type: ignore[name-defined]
         super().__init__(name, collections=collections, **kwargs)
         self._container = outer._container
         self._inlined: TensorMap[tf.Tensor] = TensorMap()
+        self._outer_accumulators = _accumulator_count()
+
+    def hides_from_accumulators(self) -> bool:
+        """Enclosing ForwardAccumulators see the finished construct, and not its inside."""
+        return 0 < _accumulator_count() <= self._outer_accumulators
+
+    def capture(self, tensor: tf.Tensor, name: str | None = None, shape: Any = None) -> tf.Tensor:
+        is_own = tf.is_symbolic_tensor(tensor) and tensor.graph is self
+        if is_own or not self.hides_from_accumulators():
+            return super().capture(tensor, name, shape)
+        with internals.record.stop_recording():
+            inner = super().capture(tensor, name, shape)
+        internals.record.record_operation_backprop_only(
+            "captured_value", [inner], [tensor], lambda gradient: [gradient]
+        )
+        return inner
 
     def _capture_helper(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         """Copies small integer constants in, where shape inference and XLA can see them."""
@@ -39,6 +55,10 @@ class InnerGraph(_STOCK.ControlFlowFuncGraph):  # type: ignore[name-defined]
                 with self.as_default(), self.control_dependencies(None):
                     return self._inlined.setdefault(tensor, tf.constant(value, tensor.dtype))
         return super()._capture_helper(tensor, name)
+
+
+def _accumulator_count() -> int:
+    return len(internals.forwardprop_util.pack_tangents([]).indices)
 
 
 # TensorFlow decides how to make zeros, cache variables and reduce across devices by these bases.
@@ -87,7 +107,7 @@ def building(graph: tf.Graph, order_effects: bool = True) -> Iterator[list[tf.Op
     ordering = internals.auto_control_deps.AutomaticControlDependencies()
     with contextlib.ExitStack() as stack:
         stack.enter_context(graph.as_default())
-        # Enclosing ForwardAccumulators see the finished construct, not its inside.
+        # An accumulator that is busy with this construct would hide the tapes opened in it.
         stack.enter_context(internals.forwardprop_util.push_forwardprop_state())
         if order_effects:
             stack.enter_context(ordering)

@@ -15,6 +15,8 @@ class Rules:
     record: Callable[[tf.Operation, Sequence[int]], None]
     # The gradient function for `tf.gradients`.
     gradient: Callable[..., list[Any]]
+    # The converter for `tf.vectorized_map`, from `batching`.
+    batch: Callable[[Any], Any]
 
 
 def record_construct(op: tf.Operation, positions: Sequence[int] | None = None) -> None:

@@ -13,7 +13,7 @@ from tf_sluice.ir.tensor_map import TensorMap
 from tf_sluice.library import native
 
 # Python-side facts about an op that hold for its copies too.
-_NOTES = ("_sluice_blocks", "_sluice_effect", "_sluice_custom")
+_NOTES = ("_sluice_blocks", "_sluice_effect", "_sluice_custom", "pfor_converter")
 # These name other nodes, or describe one output list of the original.
 _STALE_ATTRS = ("_class", "_output_shapes")
 

@@ -20,6 +20,7 @@ from tf_sluice.ir.tensor_map import TensorMap
 lists = internals.list_ops
 
 _SCANNED = "scanned_row"
+_PADDABLE = "paddable_rows"
 _WRAPPED = "wrapped_index"
 
 
@@ -48,6 +49,16 @@ def unwrapped_index(index: tf.Tensor) -> tf.Tensor:
 def is_scanned(op: tf.Operation) -> bool:
     """Whether `op` comes from `read_row` or `read_rows`, and not from a user's `tf.gather`."""
     return _is_named(op, _SCANNED)
+
+
+def paddable(tensor: tf.Tensor) -> tf.Tensor:
+    """Marks the indices or values of a sparse cotangent, to which batching may append zeros."""
+    return tf.raw_ops.Identity(input=tensor, name=_PADDABLE)
+
+
+def may_be_padded(tensor: tf.Tensor) -> bool:
+    """Whether `tensor` went into `paddable` or came out of it."""
+    return any(_is_named(op, _PADDABLE) for op in (tensor.op, *tensor.consumers()))
 
 
 def _is_named(op: tf.Operation, name: str) -> bool:
@@ -162,6 +173,12 @@ def new_stack(value: tf.Tensor, index: tf.Tensor | None, size: int | tf.Tensor |
         return Carry(initial, current, lists.tensor_list_set_item(current, index, value))
 
 
+def item_dtype(items: tf.Tensor) -> tf.DType:
+    """The dtype of the items of a list, or any dtype if its handle data does not tell."""
+    entries = internals.handle_data_util.get_handle_data(items).shape_and_type
+    return tf.as_dtype(entries[0].dtype) if entries and entries[0].dtype else tf.float32
+
+
 def empty_list_like(items: tf.Tensor) -> tf.Tensor:
     entries = internals.handle_data_util.get_handle_data(items).shape_and_type
     if not entries:
@@ -222,13 +239,14 @@ def read_row(
     index: tf.Tensor,
     like: tf.Tensor | None = None,
     row_shape: tf.Tensor | None = None,
+    axis: int = 0,
 ) -> tf.Tensor:
     """A row of a dense tensor, or of a list whose rows have the type of `like`.
 
     With a full shape, from `like` or `row_shape`, a row that was never written reads as zeros.
     """
     if rows.dtype != tf.variant or like is None:
-        row = tf.raw_ops.GatherV2(params=rows, indices=index, axis=0, name=_SCANNED)
+        row = tf.raw_ops.GatherV2(params=rows, indices=index, axis=axis, name=_SCANNED)
     else:
         shape = like.shape if row_shape is None else row_shape
         row = lists.tensor_list_get_item(rows, index, like.dtype, shape)
