@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -57,7 +58,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Region:
     def describe(node: NodeDef, around: Sequence[NodeDef]) -> Facts:
         record = records[_key(node)]
         engine = _engine(node, around, records, is_compiled)
-        return [*_source(node), ("engine", engine), *_measured(node, record), *_notes(node)]
+        return [*_source(node), ("engine", engine), *_measured(node, record), *_notes(node, record)]
 
     children = regions.find_regions(concrete.graph.as_graph_def(), describe)
     facts = [("time", f"{_duration(seconds)}, {'warm' if is_repeatable else 'for one call'}")]
@@ -143,10 +144,16 @@ def _source(node: NodeDef) -> Facts:
     return [("source", source.removeprefix(os.getcwd() + os.sep))]
 
 
-def _notes(node: NodeDef) -> Facts:
-    notes = node.attr["_sluice_notes"].list.s if "_sluice_notes" in node.attr else ()
-    parts = [note.decode(errors="replace").partition(": ") for note in notes]
-    return [(label, text) for label, _, text in parts]
+def _notes(node: NodeDef, record: Record) -> Facts:
+    """What tracing noted, with the declined rewrites last."""
+    facts = []
+    for note in node.attr["_sluice_notes"].list.s if "_sluice_notes" in node.attr else ():
+        label, _, text = note.decode(errors="replace").partition(": ")
+        if record["trips"] and (size := re.search(r"([\d,]+) bytes per iteration", text)):
+            total = int(size[1].replace(",", "")) * record["trips"]
+            text += f", {total / 1e6:,.2f} MB over all trips"
+        facts.append((label, text))
+    return sorted(facts, key=lambda fact: fact[1].startswith("declined"))
 
 
 def _duration(seconds: float) -> str:
