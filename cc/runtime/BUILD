@@ -6,6 +6,7 @@ cc_library(
     visibility = ["//:__subpackages__"],
     deps = [
         "//cc/ops",
+        "//cc/runtime/math/simd",
         "@installed//:tensorflow",
     ],
     alwayslink = True,

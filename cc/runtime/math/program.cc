@@ -1,0 +1,102 @@
+#include "cc/runtime/math/program.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace sluice::math {
+
+void Program::Load(Recipe& recipe) {
+  recipe_ = &recipe;
+  schedule_.Plan(recipe);
+  layout_.Plan(recipe, schedule_);
+  bases_.assign(kAreas + recipe.externals, nullptr);
+  pointers_.resize(std::max(pointers_.size(), bases_.size()));
+  for (std::vector<Pointer>& pointers : pointers_) pointers.clear();
+  external_buffers_.resize(recipe.externals);
+  for (int index = 0; index < recipe.buffers.size(); ++index) {
+    const Buffer& buffer = recipe.buffers[index];
+    if (buffer.kind == Buffer::Kind::kExternal) external_buffers_[buffer.position] = index;
+  }
+
+  calls_.resize(schedule_.order.size());
+  for (const Stage& stage : schedule_.stages) {
+    if (stage.is_pass()) steppers_.resize(calls_.size());
+    for (int entry = stage.begin; entry < stage.end; ++entry) {
+      const Task& task = recipe.tasks[schedule_.order[entry]];
+      calls_[entry] = task.call;
+      if (stage.is_pass()) steppers_[entry] = {task.axis, task.slices() / stage.units};
+      for (int i = 0; i < task.arity; ++i) {
+        const Task::Operand& operand = task.operands[i];
+        const Buffer& buffer = recipe.buffers[operand.buffer];
+        const Layout::Place& place = layout_.places[operand.buffer];
+        int base = place.area == Layout::Area::kKept ? kKept : kScratch;
+        int64_t offset = operand.offset + place.offset;
+        if (buffer.kind == Buffer::Kind::kExternal) {
+          base = kAreas + buffer.position;
+        } else if (buffer.kind == Buffer::Kind::kLiteral) {
+          base = kLiterals;
+          offset += buffer.position;
+        }
+        if (!stage.is_pass()) {
+          if (i == 0 && task.may_pad) calls_[entry].depth = place.area != Layout::Area::kNone;
+          pointers_[base].push_back({&calls_[entry].data[i], offset});
+        } else if (Stepper& stepper = steppers_[entry]; place.area == Layout::Area::kBlock) {
+          stepper.operands[i] = {base, offset + layout_.block_offset, 0, layout_.block_bytes};
+        } else {
+          stepper.operands[i] = {base, offset, operand.advance * stepper.slices_per_unit, 0};
+        }
+      }
+    }
+  }
+  Move(kLiterals, recipe.literals.data());
+}
+
+bool Program::IsPrepared(int external) const {
+  const int stage = layout_.places[external_buffers_[external]].first_stage;
+  return 0 <= stage && stage < schedule_.invariant_stages;
+}
+
+bool Program::CanOverwrite(int input, int output) const {
+  return layout_.CanOverwrite(*recipe_, schedule_, external_buffers_[input],
+                              external_buffers_[output]);
+}
+
+void Program::RunPart(const Stage& stage, int part, int member) const {
+  const int64_t end = std::min((part + 1) * stage.part, stage.units);
+  for (int64_t start = part * stage.part; start < end; start += stage.block) {
+    const int64_t units = std::min(stage.block, end - start);
+    for (int entry = stage.begin; entry < stage.end; ++entry) {
+      const Stepper& stepper = steppers_[entry];
+      Call call = calls_[entry];
+      call.*stepper.axis = units * stepper.slices_per_unit;
+#pragma GCC unroll 4
+      for (int i = 0; i < kMaxOperands; ++i) {
+        const auto& operand = stepper.operands[i];
+        call.data[i] = bases_[operand.base] + operand.offset + start * operand.per_unit +
+                       member * operand.per_member;
+      }
+      call.kernel(call);
+    }
+  }
+}
+
+bool Program::RunStages(int begin, int end, Spawn spawn) {
+  Signals& signals = recipe_->signals;
+  signals.backwards = !signals.backwards;
+  for (int index = begin; index < end; ++index) {
+    const Stage& stage = schedule_.stages[index];
+    if (!stage.is_pass()) {
+      const Call* const last = calls_.data() + stage.end;
+      for (const Call* call = calls_.data() + stage.begin; call != last; ++call)
+        call->kernel(*call);
+    } else if (stage.members == 1) {
+      for (int part = 0; part < stage.parts_each; ++part) RunPart(stage, part, 0);
+    } else {
+      const auto work = [this, &stage](int part, int member) { RunPart(stage, part, member); };
+      RunAsTeam(stage.members, stage.parts_each, work, spawn);
+    }
+  }
+  return !std::exchange(signals.failed, false);
+}
+
+}  // namespace sluice::math

@@ -1,0 +1,35 @@
+// Picks the kernels for this processor.
+
+#include "cc/runtime/math/simd/kernels.h"
+
+#include <cstdlib>
+#include <string_view>
+
+namespace sluice::math {
+
+extern const KernelSet baseline, avx2, avx512;
+
+namespace {
+
+const KernelSet& Widest() {
+  const char* setting = std::getenv("SLUICE_MAX_ISA");
+  const std::string_view limit = setting == nullptr ? "" : setting;
+  if (limit == baseline.name || !__builtin_cpu_supports("avx2") ||
+      !__builtin_cpu_supports("bmi2") || !__builtin_cpu_supports("fma")) {
+    return baseline;
+  }
+  if (limit == avx2.name || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return avx2;
+  }
+  return avx512;
+}
+
+}  // namespace
+
+const KernelSet& Kernels() {
+  static const KernelSet& kernels = Widest();
+  return kernels;
+}
+
+}  // namespace sluice::math

@@ -1,0 +1,223 @@
+// Elementwise ops. Those without a kernel of their own follow TensorFlow's formulas, so that NaN
+// and infinity come out where they do there.
+
+#include <limits>
+
+#include "cc/runtime/math/steps/lowering.h"
+
+namespace sluice::math {
+namespace {
+
+using N = const Operands&;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kSeluScale = 1.0507009873554804934;
+constexpr double kSeluScaleAlpha = 1.7580993408473768599;
+
+View Add(N n, const View& a, const View& b) { return n.Map(Op::kAdd, {a, b}); }
+View Mul(N n, const View& a, const View& b) { return n.Map(Op::kMul, {a, b}); }
+View Div(N n, const View& a, const View& b) { return n.Map(Op::kDiv, {a, b}); }
+View Square(N n, const View& a) { return Mul(n, a, a); }
+View Less(N n, const View& a, const View& b) { return n.Map(Op::kLess, {a, b}); }
+View Select(N n, const View& flag, const View& a, const View& b) {
+  return n.Map(Op::kSelect, {flag, a, b});
+}
+View ExpMinusOne(N n, const View& x) { return n.Map(Op::kSub, {n.Map(Op::kExp, {x}), n.Like(1)}); }
+View OnePlusAbs(N n, const View& x) { return Add(n, n.Map(Op::kAbs, {x}), n.Like(1)); }
+
+View UnlessZero(N n, const View& x, const View& value) {
+  return Select(n, n.Map(Op::kEqual, {x, n.Like(0)}), x, value);
+}
+
+View Leak(N n, const View& x, const View& value, float alpha) {
+  return Select(n, Less(n, n.Like(0), x), value, Mul(n, value, n.Like(alpha)));
+}
+
+void RequireOneShape(N n) {
+  for (int i = 1; i < n.input_count(); ++i) Require(n.in(i).shape() == n.in(0).shape());
+}
+
+Lowering Power(const Node& node) {
+  const Value* constant = node.inputs[1]->constant;
+  double exponent = 0;
+  if (constant != nullptr && constant->rank() == 0) {
+    exponent =
+        constant->element_bytes() == 4 ? constant->scalar<float>() : constant->scalar<double>();
+  }
+  return [exponent](N n) {
+    const View& x = n.in(0);
+    n.out() = exponent == 1   ? x
+              : exponent == 2 ? Square(n, x)
+              : exponent == 3 ? Mul(n, Square(n, x), x)
+              : exponent == 4 ? Square(n, Square(n, x))
+                              : n.Map(Op::kPow, {x, n.in(1)});
+  };
+}
+
+// The first version of Select, whose condition is a scalar, a flag for each row, or of full shape.
+void SelectRows(N n) {
+  View flags = n.in(0);
+  const View& chosen = n.in(1);
+  Require(chosen.shape() == n.in(2).shape());
+  if (flags.rank == 1 && chosen.rank > 1) {
+    Require(flags.dims[0] == chosen.dims[0]);
+    while (flags.rank < chosen.rank) flags = flags.WithNewAxis(1);
+  } else {
+    Require(flags.rank == 0 || flags.shape() == chosen.shape());
+  }
+  n.out() = Select(n, flags, chosen, n.in(2));
+}
+
+void AddDirect(Rules& rules) {
+  struct Direct {
+    std::string_view name;
+    Types types;
+    Op op;
+  };
+  constexpr Types kReal = Types::kReal, kNumber = Types::kNumber, kInteger = Types::kInteger;
+  // clang-format off
+  constexpr Direct kUnary[] = {
+      {"Neg", kNumber, Op::kNeg}, {"Abs", kNumber, Op::kAbs}, {"Sign", kNumber, Op::kSign},
+      {"Sqrt", kReal, Op::kSqrt}, {"Rsqrt", kReal, Op::kRsqrt}, {"Floor", kReal, Op::kFloor},
+      {"Ceil", kReal, Op::kCeil}, {"Rint", kReal, Op::kRint}, {"Round", kReal, Op::kRint},
+      {"Exp", kReal, Op::kExp}, {"Expm1", kReal, Op::kExpm1}, {"Log", kReal, Op::kLog},
+      {"Log1p", kReal, Op::kLog1p}, {"Softplus", kReal, Op::kSoftplus}, {"Sin", kReal, Op::kSin},
+      {"Cos", kReal, Op::kCos}, {"Tan", kReal, Op::kTan}, {"Atan", kReal, Op::kAtan},
+      {"Erf", kReal, Op::kErf}};
+  constexpr Direct kBinary[] = {
+      {"Add", kNumber, Op::kAdd}, {"AddV2", kNumber, Op::kAdd}, {"Sub", kNumber, Op::kSub},
+      {"Mul", kNumber, Op::kMul}, {"Div", kReal, Op::kDiv}, {"RealDiv", kReal, Op::kDiv},
+      {"Maximum", kNumber, Op::kMax}, {"Minimum", kNumber, Op::kMin},
+      {"SquaredDifference", kReal, Op::kSquaredDifference}, {"MulNoNan", kReal, Op::kMulNoNan},
+      {"DivNoNan", kReal, Op::kDivNoNan}, {"FloorMod", kInteger, Op::kFloorMod},
+      {"BitwiseAnd", kInteger, Op::kAnd}, {"BitwiseOr", kInteger, Op::kOr},
+      {"BitwiseXor", kInteger, Op::kXor}, {"LogicalAnd", Types::kAny, Op::kAnd},
+      {"LogicalOr", Types::kAny, Op::kOr}, {"Less", kNumber, Op::kLess},
+      {"LessEqual", kNumber, Op::kLessEqual}, {"Equal", kNumber, Op::kEqual},
+      {"NotEqual", kNumber, Op::kNotEqual}};
+  // clang-format on
+  for (const Direct& rule : kUnary) {
+    rules.AddPlain({rule.name}, rule.types,
+                   [op = rule.op](N n) { n.out() = n.Map(op, {n.in(0)}); });
+  }
+  for (const Direct& rule : kBinary) {
+    rules.AddPlain({rule.name}, rule.types,
+                   [op = rule.op](N n) { n.out() = n.Map(op, {n.in(0), n.in(1)}); });
+  }
+}
+
+void AddGradients(Rules& rules) {
+  using Formula = View (*)(N, const View&, const View&);
+  const auto add = [&](Rules::Names ops, Formula formula) {
+    rules.AddPlain(ops, Types::kReal, [formula](N n) {
+      RequireOneShape(n);
+      n.out() = formula(n, n.in(0), n.in(1));
+    });
+  };
+  using V = const View&;
+  add({"TanhGrad"}, [](N n, V y, V dy) { return n.Map(Op::kTanhGrad, {y, dy}); });
+  add({"SigmoidGrad"}, [](N n, V y, V dy) { return n.Map(Op::kSigmoidGrad, {y, dy}); });
+  add({"ReciprocalGrad", "InvGrad"},
+      [](N n, V y, V dy) { return n.Map(Op::kMulNoNan, {n.Map(Op::kNeg, {Square(n, y)}), dy}); });
+  add({"SqrtGrad"},
+      [](N n, V y, V dy) { return n.Map(Op::kMulNoNan, {Div(n, n.Like(0.5), y), dy}); });
+  add({"RsqrtGrad"}, [](N n, V y, V dy) {
+    return n.Map(Op::kMulNoNan,
+                 {Mul(n, n.Like(-0.5), Square(n, y)), n.Map(Op::kMulNoNan, {y, dy})});
+  });
+  add({"ReluGrad"}, [](N n, V dy, V x) { return n.Map(Op::kReluGrad, {dy, x}); });
+  add({"Relu6Grad"}, [](N n, V dy, V x) {
+    return n.Map(Op::kReluGrad, {n.Map(Op::kReluGrad, {dy, x}), n.Map(Op::kSub, {n.Like(6), x})});
+  });
+  add({"EluGrad"}, [](N n, V dy, V y) {
+    return Select(n, Less(n, y, n.Like(0)), Mul(n, Add(n, y, n.Like(1)), dy), dy);
+  });
+  add({"SoftplusGrad"}, [](N n, V dy, V x) {
+    return Div(n, dy, Add(n, n.Map(Op::kExp, {n.Map(Op::kNeg, {x})}), n.Like(1)));
+  });
+  add({"SoftsignGrad"}, [](N n, V dy, V x) { return Div(n, dy, Square(n, OnePlusAbs(n, x))); });
+  rules.Add({"LeakyReluGrad"}, {Types::kReal, [](const Node& node) {
+                                  return [alpha = node.float_attr("alpha")](N n) {
+                                    RequireOneShape(n);
+                                    n.out() = Leak(n, n.in(1), n.in(0), alpha);
+                                  };
+                                }});
+}
+
+void AddComposites(Rules& rules) {
+  using Formula = View (*)(N);
+  const auto add = [&](Rules::Names ops, Types types, Formula formula) {
+    rules.AddPlain(ops, types, [formula](N n) { n.out() = formula(n); });
+  };
+  constexpr Types kReal = Types::kReal, kNumber = Types::kNumber;
+  add({"Square"}, kNumber, [](N n) { return Square(n, n.in(0)); });
+  add({"Reciprocal", "Inv"}, kReal, [](N n) { return Div(n, n.Like(1), n.in(0)); });
+  add({"Softsign"}, kReal, [](N n) { return Div(n, n.in(0), OnePlusAbs(n, n.in(0))); });
+  add({"Greater"}, kNumber, [](N n) { return Less(n, n.in(1), n.in(0)); });
+  add({"GreaterEqual"}, kNumber, [](N n) { return n.Map(Op::kLessEqual, {n.in(1), n.in(0)}); });
+  add({"LogicalNot"}, Types::kAny, [](N n) { return n.Map(Op::kXor, {n.in(0), n.Like(1)}); });
+  add({"IsNan"}, kReal, [](N n) { return n.Map(Op::kNotEqual, {n.in(0), n.in(0)}); });
+  add({"IsInf"}, kReal,
+      [](N n) { return n.Map(Op::kEqual, {n.Map(Op::kAbs, {n.in(0)}), n.Like(kInfinity)}); });
+  add({"IsFinite"}, kReal,
+      [](N n) { return Less(n, n.Map(Op::kAbs, {n.in(0)}), n.Like(kInfinity)); });
+  add({"Xlogy"}, kReal,
+      [](N n) { return UnlessZero(n, n.in(0), Mul(n, n.in(0), n.Map(Op::kLog, {n.in(1)}))); });
+  add({"Xdivy"}, kReal, [](N n) { return UnlessZero(n, n.in(0), Div(n, n.in(0), n.in(1))); });
+  add({"SelectV2"}, Types::kAny, [](N n) { return Select(n, n.in(0), n.in(1), n.in(2)); });
+  add({"FloorDiv"}, kNumber, [](N n) {
+    return IsReal(n.in(0).type) ? n.Map(Op::kFloor, {Div(n, n.in(0), n.in(1))})
+                                : n.Map(Op::kFloorDiv, {n.in(0), n.in(1)});
+  });
+  add({"AddN"}, kNumber, [](N n) {
+    RequireOneShape(n);
+    View sum = n.in(0);
+    for (int i = 1; i < n.input_count(); ++i) sum = Add(n, sum, n.in(i));
+    return sum;
+  });
+}
+
+}  // namespace
+
+View AddBias(N n, const View& value, const View& bias) {
+  Require(value.rank >= 2 && bias.rank == 1 && bias.dims[0] == value.dims[value.rank - 1]);
+  return Add(n, value, bias);
+}
+
+View Activate(N n, std::string_view op, const View& x, float alpha) {
+  if (op == "Tanh") return n.Map(Op::kTanh, {x});
+  if (op == "Sigmoid") return n.Map(Op::kSigmoid, {x});
+  if (op == "Relu") return n.Map(Op::kMax, {x, n.Like(0)});
+  if (op == "Relu6") return n.Map(Op::kMin, {Activate(n, "Relu", x, 0), n.Like(6)});
+  if (op == "LeakyRelu") return Leak(n, x, x, alpha);
+  if (op == "Elu") return Select(n, Less(n, x, n.Like(0)), ExpMinusOne(n, x), x);
+  Require(op == "Selu");
+  return Select(n, Less(n, x, n.Like(0)), Mul(n, n.Like(kSeluScaleAlpha), ExpMinusOne(n, x)),
+                Mul(n, n.Like(kSeluScale), x));
+}
+
+void AddElementwiseRules(Rules& rules) {
+  AddDirect(rules);
+  AddGradients(rules);
+  AddComposites(rules);
+  rules.AddPlain({"Select"}, Types::kAny, SelectRows);
+  rules.Add({"Pow"}, {Types::kReal, Power});
+  rules.Add({"Tanh", "Sigmoid", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu"},
+            {Types::kReal, [](const Node& node) {
+               return [op = node.op, alpha = node.float_attr("alpha")](N n) {
+                 n.out() = Activate(n, op, n.in(0), alpha);
+               };
+             }});
+  rules.Add({"BiasAdd"}, {Types::kNumber, [](const Node& node) -> Lowering {
+                            if (node.string_attr("data_format") != "NHWC") return nullptr;
+                            return [](N n) { n.out() = AddBias(n, n.in(0), n.in(1)); };
+                          }});
+  rules.Add({"Cast"}, {Types::kAny, [](const Node& node) -> Lowering {
+                         if (node.bool_attr("Truncate")) return nullptr;
+                         return [type = *TypeOf(node.outputs[0]->dtype)](N n) {
+                           n.out() = n.builder.Cast(n.in(0), type);
+                         };
+                       }});
+}
+
+}  // namespace sluice::math

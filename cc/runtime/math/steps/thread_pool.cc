@@ -1,0 +1,18 @@
+#include "cc/runtime/math/steps/thread_pool.h"
+
+#include <utility>
+
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/platform/threadpool.h"
+
+namespace sluice::math {
+
+int PoolSize(const Frame& frame) {
+  return frame.context()->device()->tensorflow_cpu_worker_threads()->num_threads;
+}
+
+void RunInPool(const Frame& frame, std::function<void()> work) {
+  frame.context()->device()->tensorflow_cpu_worker_threads()->workers->Schedule(std::move(work));
+}
+
+}  // namespace sluice::math
