@@ -116,6 +116,10 @@ def test_constructs_compile_themselves(program):
 
 def test_eager_call_compiles_when_asked():
     assert_same(sluice.scan(lambda a, e: a + e, X, jit_compile=True), np.cumsum(X, 0))
+    start = (1, tf.TensorArray(tf.int32, 3).write(0, 7))
+    step = lambda i, array: (i + 1, array.write(i, i))
+    array = sluice.while_loop(lambda i, _: i < 3, step, start, jit_compile=True)[1]
+    assert_same(array.stack(), np.int32([7, 1, 2]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="string"):
         sluice.map_fn(tf.strings.as_string, X, jit_compile=True)
 

@@ -46,7 +46,7 @@ def options_for(
     is_eager = tf.executing_eagerly()
     inside_xla = not is_eager and graphs.is_for_xla()
     return Options(
-        name=name.strip("/").rsplit("/", 1)[-1],
+        name=name.strip("/"),
         source="" if is_eager else _caller(),
         parallel_iterations=parallel_iterations,
         jit_compile=None if inside_xla or jit_compile is None else bool(jit_compile),
@@ -62,7 +62,8 @@ def needs_graph(options: Options) -> bool:
 
 
 def run_traced(call: Callable[[], Any]) -> Any:
-    return tf.function(call, autograph=False)()
+    # A concrete function is a graph even under `tf.config.run_functions_eagerly`.
+    return tf.function(call, autograph=False).get_concrete_function()()
 
 
 def _caller() -> str:

@@ -21,8 +21,11 @@ class MismatchError(TypeError, ValueError):
 
 def to_leaf(value: Any, name: str = "a result") -> Any:
     """`value` as a tensor, a composite tensor, a TensorArray or None."""
-    if value is None or isinstance(value, tf.TensorArray):
+    if value is None:
         return value
+    if isinstance(value, tf.TensorArray):
+        is_eager = isinstance(value._implementation, internals.tensor_array_ops._EagerTensorArray)
+        return _traced_array(value) if is_eager and not tf.executing_eagerly() else value
     if isinstance(value, tf.Variable):
         return tf.convert_to_tensor(value)
     if isinstance(value, tf.__internal__.CompositeTensor):
@@ -35,6 +38,20 @@ def to_leaf(value: Any, name: str = "a result") -> Any:
             f"Control flow passes tensors, composite tensors, TensorArrays and None, but {name} "
             f"is {value!r}, of type {type(value).__name__}."
         ) from error
+
+
+def _traced_array(array: tf.TensorArray) -> tf.TensorArray:
+    items = array._implementation._tensor_array
+    traced = tf.TensorArray(
+        array.dtype,
+        len(items),
+        dynamic_size=array.dynamic_size,
+        infer_shape=array._infer_shape,
+        element_shape=array.element_shape,
+    )
+    for index, item in enumerate(items):
+        traced = traced if item is None else traced.write(index, item)
+    return traced
 
 
 def components(leaves: Iterable[Any]) -> list[tf.Tensor]:

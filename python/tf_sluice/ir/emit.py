@@ -5,6 +5,7 @@ keeps every position that it had and appends the rest.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -162,7 +163,7 @@ def _create(
     waits_for = [op for block in blocks for op in block.graph.function_captures.control]
     with graph.control_dependencies(waits_for):
         op = graph._create_op_internal(
-            op_type, [graphs.local(t) for t in inputs], name=options.name, attrs=attrs
+            op_type, [graphs.local(t) for t in inputs], name=_op_name(graph, options.name), attrs=attrs
         )
     op._sluice_blocks = tuple(blocks)
     op._sluice_effect = strongest(inner for ops in operations for inner in ops)
@@ -172,6 +173,17 @@ def _create(
     if options.stock_names and kind != "While":
         graph.prevent_fetching(op)  # Lowering removes the node.
     return op
+
+
+def _op_name(graph: tf.Graph, name: str) -> str:
+    """As in TensorFlow, a construct takes the name of the scope that was opened for it."""
+    scope = graph.get_name_scope()
+    if re.search(rf"(^|/){re.escape(name)}(_\d+)?$", scope):
+        try:
+            graph.get_operation_by_name(scope)
+        except KeyError:
+            return f"{scope}/"
+    return name
 
 
 def _enlarge(
