@@ -218,6 +218,25 @@ def test_tf1_branch_may_return_an_op_and_make_variables():
         assert graph.get_collection("seen") == ["inside"]
 
 
+def test_tf1_control_flow_and_tensor_arrays_mix_with_ours():
+    def program(x):
+        def body(i, array):
+            row = tf.cond(i < 2, lambda: x[i] * 2, lambda: x[i])
+            return i + 1, sluice.cond(
+                i > 0, lambda: array.write(i, row), lambda: array.write(0, -row)
+            )
+
+        rows = sluice.while_loop(lambda i, _: i < 4, body, (0, tf.TensorArray(x.dtype, 4)))[1]
+        return rows.stack(), tf.gradients(rows.stack(), x)[0]
+
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        factors = np.float32([[-2], [2], [1], [1]]) * np.ones_like(X)
+        assert_same(in_session(program, X), (X * factors, factors))
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+
+
 def test_bodies_inherit_the_callers_scopes():
     seen = {}
 

@@ -130,8 +130,6 @@ def trace_loop(
     initials = structure.components(leaves)
     while True:
         builder = LoopBuilder(names.options, limit, orders_effects())
-        if any(isinstance(v, tf.TensorArray) and v.flow.dtype != tf.variant for v in leaves):
-            builder.graph._captured = ()  # TensorFlow's sign that TF1 TensorArrays may be used.
         shapes = [shape for kind in types for shape in kind.shapes()]
         currents = [builder.carry(initial, shape) for initial, shape in zip(initials, shapes)]
         with resource_variables():

@@ -147,7 +147,9 @@ def accumulate(
             state = tf.nest.pack_sequence_as(elems, firsts)
             sweep = _Sweep(inputs, count - 1, reverse, skipped=0 if reverse else 1)
         else:
-            state = tf.nest.map_structure(structure.to_leaf, initializer)
+            # As in TensorFlow, an eager fold lets a Python number take the dtype that it meets.
+            is_raw = tf.executing_eagerly() and not keep_all
+            state = initializer if is_raw else tf.nest.map_structure(structure.to_leaf, initializer)
             sweep = _Sweep(inputs, count, reverse)
         final, stacked = sweep.run(step, state, names, outputs_are_state=keep_all)
         if not keep_all:

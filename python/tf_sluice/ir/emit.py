@@ -163,7 +163,10 @@ def _create(
     waits_for = [op for block in blocks for op in block.graph.function_captures.control]
     with graph.control_dependencies(waits_for):
         op = graph._create_op_internal(
-            op_type, [graphs.local(t) for t in inputs], name=_op_name(graph, options.name), attrs=attrs
+            op_type,
+            [graphs.local(t) for t in inputs],
+            name=_op_name(graph, options.name),
+            attrs=attrs,
         )
     op._sluice_blocks = tuple(blocks)
     op._sluice_effect = strongest(inner for ops in operations for inner in ops)

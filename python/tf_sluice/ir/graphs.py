@@ -1,6 +1,7 @@
 """The graphs that hold bodies and branches, and the scope in which ops are added to them."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,20 @@ class InnerGraph(_STOCK.ControlFlowFuncGraph):  # type: ignore[name-defined]
             "captured_value", [inner], [tensor], lambda gradient: [gradient]
         )
         return inner
+
+    @property
+    def _captured(self) -> tuple[()]:
+        """Exists only while a TF1 TensorArray from outside is being given a new flow.
+
+        TensorFlow refuses that in a function unless it finds this attribute. If it always did,
+        `tf.cond` and new TensorArrays in this graph would be of the TF1 kind too.
+        """
+        asking = sys._getframe(2)
+        array = asking.f_locals.get("old_ta")
+        handle = asking.f_locals.get("handle") if array is None else array.handle
+        if handle is None or asking.f_globals is not vars(internals.tensor_array_ops):
+            raise AttributeError("_captured")
+        return ()
 
     def _capture_helper(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         """Copies small integer constants in, where shape inference and XLA can see them."""
