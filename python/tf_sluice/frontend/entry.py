@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_sluice.frontend import structure
 from tf_sluice.ir import graphs
 from tf_sluice.ir.constructs import Options
 
@@ -62,8 +63,17 @@ def needs_graph(options: Options) -> bool:
 
 
 def run_traced(call: Callable[[], Any]) -> Any:
-    # A concrete function is a graph even under `tf.config.run_functions_eagerly`.
-    return tf.function(call, autograph=False).get_concrete_function()()
+    """Runs `call` as a graph, even under `tf.config.run_functions_eagerly`."""
+    results: list[Any] = []
+
+    def flat_call() -> list[tf.Tensor]:
+        results[:] = [call()]
+        return structure.components(tf.nest.flatten(results[0]))
+
+    tensors = tf.function(flat_call, autograph=False).get_concrete_function()()
+    # A tf.function would return a TensorArray as its bare list.
+    types = [structure.LeafType.of(leaf) for leaf in tf.nest.flatten(results[0])]
+    return structure.pack(results[0], types, tensors)
 
 
 def _caller() -> str:
