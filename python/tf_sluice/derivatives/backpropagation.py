@@ -5,6 +5,7 @@ which of those the forward pass keeps.
 """
 
 from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 
 import tensorflow as tf
 
@@ -66,14 +67,14 @@ def _is_renaming(op: tf.Operation) -> bool:
     return op.type in _RENAMING_OPS and not has_custom_gradient(op)
 
 
-def _placed_like(op: tf.Operation) -> object:
+def _placed_like(op: tf.Operation) -> AbstractContextManager[None]:
     return op.graph.device(op.device or None)
 
 
 def _row_gradient(op: tf.Operation, given: tf.Tensor, sparse: TensorSet) -> list[list[Part]] | None:
     read = rows.row_read(op)
     if read is None and op.type == "GatherV2" and rows.is_scanned(op):
-        axis = static.integer_of(op.inputs[2])
+        axis = static.integer_of(op.inputs[2]) or 0
         return [[Rows(op.inputs[1], rows.to_first_axis(given, axis), axis)]]
     if read is None or has_custom_gradient(op):
         return None

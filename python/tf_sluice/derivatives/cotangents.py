@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -38,7 +39,7 @@ class Rows:
         return dataclasses.replace(self, indices=tf.reshape(self.indices, [-1]), values=values)
 
 
-Part = tf.Tensor | Rows
+Part: TypeAlias = tf.Tensor | Rows
 
 
 def tensors_of(part: Part) -> list[tf.Tensor]:
@@ -104,8 +105,9 @@ def total(parts: Sequence[Part], primal: tf.Tensor) -> tf.Tensor:
         return zeros_for(primal)
     if primal.dtype == tf.variant:
         internals.handle_data_util.copy_handle_data(primal, result)
-    else:
-        result.set_shape(spec_of(primal).shape)
+    elif not result.shape.is_subtype_of(shape := spec_of(primal).shape):
+        result = tf.raw_ops.Identity(input=result)  # Its other uses may admit other shapes.
+        result.set_shape(shape)
     return result
 
 

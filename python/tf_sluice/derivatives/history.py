@@ -1,16 +1,15 @@
 """How the backward loop gets the forward values of the iteration that it is undoing."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.derivatives import residuals
+from tf_sluice.derivatives import residuals, variables
 from tf_sluice.ir import emit, graphs, recording, rows
 from tf_sluice.ir.builder import LoopBuilder
-from tf_sluice.ir.constructs import Finals, Loop
+from tf_sluice.ir.constructs import Carry, Finals, Invariant, Loop
 from tf_sluice.ir.counting import Counting
 from tf_sluice.ir.effects import Effect, effect_of
 from tf_sluice.ir.tensor_map import TensorMap, TensorSet
@@ -51,59 +50,93 @@ def trip_count(loop: Loop, counting: Counting, finals: Finals) -> int | tf.Tenso
     return finals[loop.counter.current] if count is None else count
 
 
-@dataclasses.dataclass(eq=False)
 class StackedHistory:
     """Keeps the residuals of every iteration."""
 
-    count: int | tf.Tensor
-    room: int | tf.Tensor | None
-    stacked: TensorMap[tf.Tensor]
-
-    @classmethod
-    def record(
-        cls,
-        op: tf.Operation,
-        loop: Loop,
-        counting: Counting,
-        backward: residuals.Backward,
-        capacity: int | tf.Tensor | None,
-    ) -> "StackedHistory":
-        """Makes `op` stack what `backward` needs, in lists of `capacity` rows or growing ones."""
-        for_xla = loop.options.for_xla
-        stacks = TensorMap(
-            (stack.value, stack.carry)
-            for stack in rows.stacks_of(loop, counting)
-            if stack.progression.is_counter
-            and (not for_xla or stack.carry.next.op.type != "TensorListPushBack")
+    def __init__(
+        self, op: tf.Operation, loop: Loop, counting: Counting, backward: residuals.Backward
+    ) -> None:
+        self._op, self._loop, self._counting = op, loop, counting
+        operations, handles = loop.operations(), variables.handles_of(loop)
+        reads = [op for op in operations if op.type == "ReadVariableOp" and op.inputs[0] in handles]
+        written = variables.written_by(operations, handles) if reads else TensorSet()
+        # Only XLA would copy a variable for each iteration.
+        steady = TensorMap(
+            (read.outputs[0], handles[read.inputs[0]])
+            for read in reads
+            if loop.options.for_xla and handles[read.inputs[0]] not in written
         )
-        needed = residuals.choose_residuals(
+        self.needed, used = residuals.choose_residuals(
             backward,
-            loop.inputs(),
-            loop.outer_values(),
+            TensorSet([*loop.inputs(), *steady]),
+            [*loop.outer_values(), *steady],
             counting.inductions,
-            TensorSet(stacks),
-            for_xla,
+            TensorSet(_stacks(loop, counting)),
+            loop.options.for_xla,
         )
-        index = None if capacity is None else loop.counter.current
-        size = counting.static_bound() if capacity is None else capacity
-        with graphs.beside(op):
-            added = TensorMap(
-                (t, rows.new_stack(t, index, size)) for t in needed if t not in stacks
-            )
-        stacks.update(added.items())
-        finals = enlarge(op, loop.plus(carries=[carry for _, carry in added.items()]))
-        lists = [finals[stacks[t].current] for t in needed]
-        record_outputs(lists)
-        emit.add_notes(
-            finals[loop.counter.current].op, [residuals.describe(needed, "per iteration")]
-        )
-        if for_xla:
-            lists = [_dense_beside(items, t, capacity) for items, t in zip(lists, needed)]
-        count = trip_count(loop, counting, finals)
-        return cls(count, count if capacity is None else capacity, TensorMap(zip(needed, lists)))
+        self._steady = TensorMap((t, handle) for t, handle in steady.items() if t in used)
+
+    def record(self, capacity: int | tf.Tensor | None) -> "StackedHistory":
+        """Makes the op stack the residuals, in lists of `capacity` rows or growing ones."""
+        op, loop, known = self._op, self._loop, self._loop.inputs()
+        taken = snapshots(op, loop, [handle for _, handle in self._steady.items()])
+        loop = loop.plus(invariants=dict.fromkeys(i for i in taken if i.inner not in known))
+        finals, self._stacked = stack(op, loop, self._counting, self.needed, capacity)
+        self._values = TensorMap(zip(self._steady, (finals[i.inner] for i in taken)))
+        record_outputs(list(TensorSet(value for _, value in self._values.items())))
+        note = residuals.describe(self.needed, "per iteration")
+        emit.add_notes(finals[loop.counter.current].op, [note])
+        self.count = trip_count(loop, self._counting, finals)
+        self.room: int | tf.Tensor | None = self.count if capacity is None else capacity
+        return self
 
     def restore(self, builder: LoopBuilder, position: tf.Tensor) -> TensorMap[tf.Tensor]:
-        return TensorMap((t, rows.read_row(s, position, t)) for t, s in self.stacked.items())
+        read = ((t, rows.read_row(s, position, t)) for t, s in self._stacked.items())
+        return TensorMap([*read, *self._values.items()])
+
+
+def stack(
+    op: tf.Operation,
+    loop: Loop,
+    counting: Counting,
+    tensors: Sequence[tf.Tensor],
+    capacity: int | tf.Tensor | None,
+) -> tuple[Finals, TensorMap[tf.Tensor]]:
+    """Enlarges `op` to `loop` with a stack for each of `tensors`. Returns its finals, and those."""
+    stacks = _stacks(loop, counting)
+    index = None if capacity is None else loop.counter.current
+    size = counting.static_bound() if capacity is None else capacity
+    with graphs.beside(op):
+        added = TensorMap((t, rows.new_stack(t, index, size)) for t in tensors if t not in stacks)
+    stacks.update(added.items())
+    finals = enlarge(op, loop.plus(carries=[carry for _, carry in added.items()]))
+    lists = [finals[stacks[t].current] for t in tensors]
+    record_outputs(lists)
+    if loop.options.for_xla:
+        lists = [_dense_beside(items, t, capacity) for items, t in zip(lists, tensors)]
+    return finals, TensorMap(zip(tensors, lists))
+
+
+def _stacks(loop: Loop, counting: Counting) -> TensorMap[Carry]:
+    """The carries whose row `i` is the value of an inner tensor in iteration `i`."""
+    return TensorMap(
+        (stack.value, stack.carry)
+        for stack in rows.stacks_of(loop, counting)
+        if stack.progression.is_counter
+        and (not loop.options.for_xla or stack.carry.next.op.type != "TensorListPushBack")
+    )
+
+
+def snapshots(op: tf.Operation, loop: Loop, handles: Sequence[tf.Tensor]) -> list[Invariant]:
+    """Invariants that pass the values of variables through `op`, which does not write them."""
+    taken: TensorMap[Invariant] = getattr(op, "_sluice_snapshots", TensorMap())
+    op._sluice_snapshots = taken
+    for handle in handles:
+        if handle not in taken:
+            value = variables.read_before(op, loop.outer_values()[handle])
+            with loop.graph.as_default():
+                taken[handle] = Invariant(value, graphs.placeholder(value))
+    return [taken[handle] for handle in handles]
 
 
 def record_outputs(outputs: Sequence[tf.Tensor]) -> None:

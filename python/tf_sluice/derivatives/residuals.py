@@ -35,6 +35,10 @@ class Backward:
         return op._id <= self.last_forward_id
 
 
+def last_id(graph: tf.Graph) -> int:
+    return max((op._id for op in graph.get_operations()[-1:]), default=0)
+
+
 def choose_residuals(
     backward: Backward,
     forward_inputs: TensorSet,
@@ -42,8 +46,8 @@ def choose_residuals(
     known: Iterable[tf.Tensor],
     kept: TensorSet,
     for_xla: bool,
-) -> list[tf.Tensor]:
-    """The tensors to keep.
+) -> tuple[list[tf.Tensor], TensorSet]:
+    """The tensors to keep, and all forward tensors that the backward pass then reads.
 
     Args:
       backward: what needs them.
@@ -55,17 +59,11 @@ def choose_residuals(
     """
     fixed, free = TensorSet(fixed), TensorSet(known)
     free.update(fixed)
-    stops = TensorSet([*forward_inputs, *backward.inputs])
-    operations = operations_between(stops, backward.outputs, backward.effects, backward.is_forward)
-    forward, demanded = TensorSet(forward_inputs), TensorSet(backward.outputs)
+    operations, forward, demanded = _split(backward, forward_inputs, for_xla)
     repeatable: TensorMap[Sequence[tf.Tensor]] = TensorMap()
     shape_like, bounded = TensorSet(), TensorSet()
     for op in operations:
         outputs = [t for t in op.outputs if t not in forward_inputs]
-        if not backward.is_forward(op) and not _may_move_forward(op, forward, for_xla):
-            demanded.update(op.inputs)
-            continue
-        forward.update(outputs)
         if effect_of(op) != Effect.NONE or has_custom_gradient(op) or op.type == "FakeParam":
             continue
         if for_xla:
@@ -94,11 +92,42 @@ def choose_residuals(
             {id(t): weight(t) for t in candidates},
         )
     )
-    return [t for t in candidates if id(t) in cut]
+    chosen = TensorSet(t for t in candidates if id(t) in cut)
+    stops = TensorSet([*chosen, *forward_inputs])
+    repeated = operations_between(stops, demanded, has_run=lambda op: True)
+    return list(chosen), TensorSet([*demanded, *(t for op in repeated for t in op.inputs)])
+
+
+def forward_tensors_used(backward: Backward, forward_inputs: TensorSet, for_xla: bool) -> TensorSet:
+    return _split(backward, forward_inputs, for_xla)[2]
+
+
+def _split(
+    backward: Backward, forward_inputs: TensorSet, for_xla: bool
+) -> tuple[list[tf.Operation], TensorSet, TensorSet]:
+    """The forward ops behind `backward`, all forward tensors, and those that gradient ops use."""
+    stops = TensorSet([*forward_inputs, *backward.inputs])
+    operations = operations_between(stops, backward.outputs, backward.effects, backward.is_forward)
+    # The gradient of a nested construct gives it new inputs, which are forward whatever their age.
+    feeding: set[tf.Operation] = set()
+    for op in reversed(operations):
+        if op in feeding or backward.is_forward(op):
+            feeding.update([op, *(t.op for t in op.inputs)])
+    forward, demanded = TensorSet(forward_inputs), TensorSet(backward.outputs)
+    forward_operations = []
+    for op in operations:
+        if op in feeding or _may_move_forward(op, forward, for_xla):
+            forward.update(op.outputs)
+            forward_operations.append(op)
+        else:
+            demanded.update(op.inputs)
+    return forward_operations, forward, TensorSet(t for t in demanded if t in forward)
 
 
 def _may_move_forward(op: tf.Operation, forward: TensorSet, for_xla: bool) -> bool:
     """Whether a gradient op only sums up forward tensors, which then need not be kept."""
+    if op.control_inputs:
+        return False
     if op.type == "TensorListStack" and for_xla:  # XLA cannot stack lists, only dense tensors.
         return op.inputs[0] in forward
     return op.type == "Const" or (op.type in _SUMMARY_OPS and all(t in forward for t in op.inputs))
@@ -146,8 +175,15 @@ def _estimated_bytes(tensor: tf.Tensor) -> int:
     return _estimated_elements(tensor) * (tensor.dtype.size or 8)
 
 
+def estimated_bytes(tensors: Iterable[tf.Tensor]) -> int:
+    return sum(map(_estimated_bytes, tensors))
+
+
 def describe(residuals: Sequence[tf.Tensor], unit: str) -> str:
     """A note for `explain`."""
-    sizes = [static.byte_size(t) for t in residuals]
-    size = f"{'at least ' if None in sizes else ''}{sum(filter(None, sizes)):,} bytes"
-    return f"gradient: keeps {len(residuals)} tensors, {size} {unit}"
+    return f"gradient: keeps {len(residuals)} tensors, {describe_size(residuals)} {unit}"
+
+
+def describe_size(tensors: Sequence[tf.Tensor]) -> str:
+    sizes = [static.byte_size(t) for t in tensors]
+    return f"{'at least ' if None in sizes else ''}{sum(filter(None, sizes)):,} bytes"

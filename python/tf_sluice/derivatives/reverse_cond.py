@@ -59,7 +59,7 @@ class _BranchGradient:
         wanted: Sequence[bool],
         nested: Rule,
     ) -> None:
-        last_forward_id = block.graph.version
+        last_forward_id = residuals.last_id(block.graph)
         operations = block.operations()
         sources = [t for t, is_wanted in zip(block.inputs, wanted) if is_wanted]
         varying = activity.varying(operations, sources)
@@ -85,7 +85,7 @@ class _BranchGradient:
         self._outer.update(received.items())
         results = [t for own in self.parts for part in own for t in cotangents.tensors_of(part)]
         self._backward = residuals.Backward(TensorSet(received), results, effects, last_forward_id)
-        self.residuals = residuals.choose_residuals(
+        self.residuals, _ = residuals.choose_residuals(
             self._backward,
             TensorSet(block.inputs),
             fixed=(),
@@ -104,7 +104,7 @@ class _BranchGradient:
         for k, layout in layouts.items():
             parts = [cotangents.mapped(part, replay) for part in self.parts[k]]
             if layout is None:
-                outputs.append(cotangents.total(parts, graphs.local(self._primals[k])))
+                outputs.append(cotangents.total(parts, self._primals[k]))
                 continue
             joined = cotangents.concatenate(parts) if parts else _no_rows(layout, self._primals[k])
             outputs += map(rows.paddable, [tf.cast(joined.indices, tf.int64), joined.values])
@@ -204,6 +204,6 @@ def _filler(
     like = next(t for t in column if t is not None)
     if like.dtype == tf.variant and not cond.options.for_xla:
         return rows.empty_list_like(like)  # Higher derivatives take zeros of it.
-    is_sized = cond.options.for_xla and like.shape.rank is not None
-    shape = [size or 0 for size in like.shape] if is_sized else [0]
+    # It may be stored in a list, which checks its shape.
+    shape = [0] if like.shape.rank is None else [size or 0 for size in like.shape]
     return tf.raw_ops.FakeParam(dtype=like.dtype, shape=shape)

@@ -1,6 +1,7 @@
 """The gradient of a loop: a second loop that undoes its iterations from last to first."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -9,8 +10,9 @@ from tf_sluice import stage
 from tf_sluice.derivatives import activity, cotangents
 from tf_sluice.derivatives.backpropagation import Parts, Rule, backpropagate
 from tf_sluice.derivatives.cotangents import Part, Rows
-from tf_sluice.derivatives.history import History, StackedHistory
-from tf_sluice.derivatives.residuals import Backward
+from tf_sluice.derivatives.history import History
+from tf_sluice.derivatives.history_choice import choose_history
+from tf_sluice.derivatives.residuals import Backward, last_id
 from tf_sluice.ir import emit, graphs, rows
 from tf_sluice.ir.builder import LoopBuilder
 from tf_sluice.ir.constructs import Finals, Invariant, Loop
@@ -39,7 +41,7 @@ def loop_gradient(
         (i.inner, [seeds[i.inner]]) for i in loop.all_invariants if i.inner in seeds
     )
     if any(t in sources for t in (*step.carried, *step.contributions)):
-        history = _history(op, loop, counting, step.backward)
+        history = choose_history(op, loop, counting, step.backward)
         for tensor, part in _run_backward(loop, counting, step, history, seeds, outputs):
             found.setdefault(tensor, []).append(part)
     return [found.get(t, []) if t in sources else [] for t in inner]
@@ -57,7 +59,7 @@ class _Step:
         reaching: TensorSet,
         nested: Rule,
     ) -> None:
-        last_forward_id = loop.graph.version
+        last_forward_id = last_id(loop.graph)
         operations = loop.body_operations()
         varying = activity.varying_in_loop(loop, sources)
         stacks = TensorMap(
@@ -114,16 +116,6 @@ class _Step:
         return rows.read_row(self.scanned[-1].inner, stack.index, stack.value, shape)
 
 
-def _history(op: tf.Operation, loop: Loop, counting: Counting, backward: Backward) -> History:
-    capacity: int | tf.Tensor | None = counting.static_count()
-    if loop.options.for_xla:
-        with graphs.beside(op):
-            capacity = counting.compile_time_bound()
-        if capacity is None:
-            raise NotImplementedError("unbounded under XLA")
-    return StackedHistory.record(op, loop, counting, backward, capacity)
-
-
 def _run_backward(
     loop: Loop,
     counting: Counting,
@@ -154,7 +146,7 @@ def _run_backward(
         for primal, (received, returned) in step.carried.items():
             current = replay.values[received]
             builder.update(current, replay(returned))
-            collectors.append((primal, lambda finals, current=current: finals[current]))
+            collectors.append((primal, operator.itemgetter(current)))
         for inner, parts in step.contributions.items():
             summed = []
             for part in parts:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.derivatives import activity, cotangents
+from tf_sluice.derivatives import activity, cotangents, residuals
 from tf_sluice.derivatives.backpropagation import Parts, Rule, backpropagate
 from tf_sluice.ir import rows, static
 from tf_sluice.ir.block import has_custom_gradient, operations_between
@@ -110,7 +110,7 @@ def _sum(op: tf.Operation, given: Tangents) -> Tangents:
 
 
 def _transposed(op: tf.Operation, given: Tangents, construct_rule: Rule) -> Tangents:
-    version = op.graph.version
+    version = residuals.last_id(op.graph)
     # The values of these cotangents do not matter.
     probes = TensorMap(
         (t, cotangents.zeros_for(t)) for t in op.outputs if cotangents.is_differentiable(t)
