@@ -1,1 +1,12 @@
 exports_files(["pyproject.toml"])
+
+# What the tests of the documentation, the demo and the benchmark read.
+filegroup(
+    name = "manual",
+    srcs = ["README.md"] + glob([
+        "benchmarks/**/*.py",
+        "docs/**",
+        "examples/*.py",
+    ]),
+    visibility = ["//tests:__pkg__"],
+)
