@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.core.function.polymorphism import function_type
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import pywrap_tf_session as c_api

@@ -55,7 +55,7 @@ def largest_size(lanes: Lanes, ones: Value) -> Value:
 def pays(
     lanes: Lanes, operations: Iterable[tf.Operation], moved: Sequence[tf.Tensor], runs: int
 ) -> bool:
-    """Whether to gather rows of the `moved` tensors for `operations`, which run about `runs` times."""
+    """Whether to gather the rows of `moved` for `operations`, which run about `runs` times."""
     is_regular = all(t.dtype != tf.variant and t.shape.is_fully_defined() for t in moved)
     if lanes.options.for_xla or not is_regular:
         return False

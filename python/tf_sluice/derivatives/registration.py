@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.derivatives import cotangents
+from tf_sluice.derivatives import accumulators, cotangents
 from tf_sluice.derivatives.cotangents import Part
 from tf_sluice.derivatives.forward import forward_rule
 from tf_sluice.derivatives.reverse_cond import cond_gradient
 from tf_sluice.derivatives.reverse_loop import loop_gradient
-from tf_sluice.derivatives.tangents import zero_tangent
+from tf_sluice.derivatives.tangents import Tangents, zero_tangent
 from tf_sluice.ir import graphs, rows, static
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
 from tf_sluice.ir.recording import Rules
@@ -66,14 +66,16 @@ def _tangents(op: tf.Operation, positions: Sequence[int], *tangents: Any) -> lis
         tangent if cotangents.is_differentiable(t) and not _is_filler(tangent) else None
         for t, tangent in zip(op.inputs, tangents)
     ]
-    count = len(op.outputs)
+    rule = functools.partial(_recorded_tangents, positions=positions)
     with tf.name_scope(f"{op.name}_tangent"):
-        found = forward_rule(op, given, positions, reverse_rule)
-        _record(op, range(count, len(op.outputs)))
-        return [
-            zero_tangent(op.outputs[k]) if tangent is None else tangent
-            for k, tangent in zip(positions, found)
-        ]
+        return accumulators.for_each_direction(rule, op, given)
+
+
+def _recorded_tangents(op: tf.Operation, given: Tangents, positions: Sequence[int]) -> list[Any]:
+    count = len(op.outputs)
+    found = forward_rule(op, given, positions, reverse_rule)
+    _record(op, range(count, len(op.outputs)))
+    return [zero_tangent(op.outputs[k]) if t is None else t for k, t in zip(positions, found)]
 
 
 def _gradients(op: tf.Operation, gradients: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
@@ -101,6 +103,7 @@ def _is_filler(gradient: Any) -> bool:
     return not internals.gradients_util.PossibleTapeGradientTypes([gradient])
 
 
+internals.pywrap_tfe.TFE_Py_RegisterJVPFunction(accumulators.plain_op_tangents)
 Rules.record = _record
 Rules.gradient = graph_gradient
 for _op_type in sorted(CONSTRUCT_OPS):

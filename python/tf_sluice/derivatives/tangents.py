@@ -19,18 +19,16 @@ from tf_sluice.ir.tensor_map import TensorMap, TensorSet
 
 Tangents = Sequence[tf.Tensor | None]
 
-LINEAR_ON_LISTS = names(
-    """TensorListConcat TensorListConcatV2 TensorListFromTensor TensorListGather TensorListGetItem
-    TensorListPopBack TensorListPushBack TensorListResize TensorListScatter TensorListScatterV2
-    TensorListScatterIntoExistingList TensorListSetItem TensorListSplit TensorListStack"""
-)
 # Linear in all their differentiable inputs together.
-_LINEAR = LINEAR_ON_LISTS | names(
+_LINEAR = names(
     """AddN BiasAdd BiasAddGrad BroadcastTo Cast ConcatV2 Cumsum EnsureShape ExpandDims Fill
     GatherNd GatherV2 Identity IdentityN Mean Neg OptionalFromValue OptionalGetValue Pack Pad
     PlaceholderWithDefault Reshape ReverseV2 ScatterNd Select SelectV2 Slice Split SplitV Squeeze
     StridedSlice StridedSliceGrad Sum TensorScatterAdd TensorScatterSub TensorScatterUpdate Tile
-    Transpose Unpack UnsortedSegmentSum"""
+    Transpose Unpack UnsortedSegmentSum
+    TensorListConcat TensorListConcatV2 TensorListFromTensor TensorListGather TensorListGetItem
+    TensorListPopBack TensorListPushBack TensorListResize TensorListScatter TensorListScatterV2
+    TensorListScatterIntoExistingList TensorListSetItem TensorListSplit TensorListStack"""
 )
 # Linear in each input, with the others fixed.
 _PRODUCTS = names("BatchMatMulV2 Conv2D Einsum MatMul Mul")
@@ -52,8 +50,12 @@ def zero_tangent(primal: tf.Tensor) -> tf.Tensor:
     return primal if rows.is_unwritten(primal) else cotangents.zeros_for(primal)
 
 
+def is_linear(op: tf.Operation) -> bool:
+    return op.type in _LINEAR and not has_custom_gradient(op)
+
+
 def _rule_for(op: tf.Operation) -> Callable[[tf.Operation, Tangents], Tangents] | None:
-    if op.type in _LINEAR:
+    if is_linear(op):
         return _linear
     if op.type in _PRODUCTS:
         return _product
@@ -64,7 +66,8 @@ def _rule_for(op: tf.Operation) -> Callable[[tf.Operation, Tangents], Tangents] 
     return (lambda op, given: given) if op.type == "ReadVariableOp" else None
 
 
-def _applied(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def applied(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The outputs of an op like `op` on other inputs of the same types."""
     with op.graph.name_scope(None):  # Copies keep the names by which row reads are known.
         outputs = copy_op(op, inputs, op.control_inputs).outputs
     for primal, tangent in zip(op.outputs, outputs):
@@ -84,12 +87,12 @@ def _linear(op: tf.Operation, given: Tangents) -> Tangents:
         else t
         for t, tangent in zip(op.inputs, given)
     ]
-    return _applied(op, inputs)
+    return applied(op, inputs)
 
 
 def _product(op: tf.Operation, given: Tangents) -> Tangents:
     terms = [
-        _applied(op, [*op.inputs[:k], tangent, *op.inputs[k + 1 :]])[0]
+        applied(op, [*op.inputs[:k], tangent, *op.inputs[k + 1 :]])[0]
         for k, tangent in enumerate(given)
         if tangent is not None
     ]
@@ -99,7 +102,7 @@ def _product(op: tf.Operation, given: Tangents) -> Tangents:
 def _sum(op: tf.Operation, given: Tangents) -> Tangents:
     first, second = given
     if first is not None and second is not None:
-        return _applied(op, [first, second])
+        return applied(op, [first, second])
     term = first if second is None else -second if op.type == "Sub" else second
     shape = op.outputs[0].shape
     if shape.is_fully_defined() and shape == term.shape:  # type: ignore[union-attr]
