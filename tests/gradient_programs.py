@@ -10,7 +10,6 @@ import types
 
 import numpy as np
 import tensorflow as tf
-
 import tf_sluice as sluice
 
 POINT = np.array([0.7, -0.4, 1.3])

@@ -9,11 +9,11 @@ import tf_sluice as sluice
 from support import assert_same, compiled, nodes_of, traced
 from tf_sluice.rewrites import budget
 
-STEPS, BATCH, WIDTH = 12, 2, 32
+STEPS, BATCH, WIDTH = 12, 2, 128
 
 
 def normal(*shape):
-    return tf.constant(np.random.default_rng(sum(shape)).normal(size=shape) / 4)
+    return tf.constant(np.random.default_rng(sum(shape)).normal(size=shape) / 12)
 
 
 W, U, XS = normal(WIDTH, WIDTH), normal(WIDTH, WIDTH) * 0.5, normal(STEPS, BATCH, WIDTH)
@@ -79,7 +79,7 @@ def matrix_vector_iteration(cf, xs, w, u):
 
 PROGRAMS = {
     scanned_rnn: {"hoist invariants", "batch scanned work", "sink products"},
-    concatenating_rnn: {"hoist invariants", "batch scanned work", "sink products"},
+    concatenating_rnn: {"split products", "batch scanned work", "sink products"},
     batch_major_backwards: {"batch scanned work", "sink products"},
     unstacked_cell: {"inline calls", "read dense rows", "batch scanned work", "sink products"},
     embedded_tokens: {"batch scanned work", "sink products"},
@@ -102,19 +102,21 @@ def test_rewrites_fire_and_keep_values_and_gradients(program, call):
 @pytest.mark.parametrize("call", [traced, compiled])
 @pytest.mark.parametrize("program", [scanned_rnn, concatenating_rnn, matrix_vector_iteration])
 def test_long_loops_run_in_blocks(program, call, monkeypatch):
-    monkeypatch.setattr(budget, "BYTES", 12000)
+    monkeypatch.setattr(budget.Demand, "allowance", lambda *_: 60_000)
     assert "work in blocks" in applied(with_gradients(program, sluice), XS, W, U)
     assert_same_as_eager(call(with_gradients(program, sluice), XS, W, U), program, XS, W, U)
 
 
 @pytest.mark.parametrize("program", [scanned_rnn, concatenating_rnn, unstacked_cell])
-def test_unknown_lengths_and_batches_run_in_blocks(program):
-    specs = [tf.TensorSpec([None, None, WIDTH], tf.float64), *[tf.TensorSpec(W.shape, W.dtype)] * 2]
+@pytest.mark.parametrize("batch", [None, 3])
+def test_unknown_lengths_and_batches_run_in_blocks(program, batch):
+    w, u = normal(256, 256), normal(256, 256) / 2
+    specs = [tf.TensorSpec([None, batch, 256], w.dtype), *[tf.TensorSpec(w.shape, w.dtype)] * 2]
     assert {"work in blocks", "sink products"} <= applied(with_gradients(program, sluice), *specs)
     function = tf.function(with_gradients(program, sluice), input_signature=specs)
     for steps in (1, budget.UNSIZED_BLOCK, budget.UNSIZED_BLOCK + 3):
-        xs = normal(steps, 3, WIDTH)
-        assert_same_as_eager(function(xs, W, U), program, xs, W, U)
+        xs = normal(steps, 3, 256)
+        assert_same_as_eager(function(xs, w, u), program, xs, w, u)
 
 
 def test_custom_gradients_follow_their_ops_through_rewrites_and_saving(tmp_path, monkeypatch):
@@ -127,7 +129,7 @@ def test_custom_gradients_follow_their_ops_through_rewrites_and_saving(tmp_path,
         cell = tf.function(lambda h, x: bend(x @ w + h @ u))
         return cf.foldl(cell, xs, xs[0])
 
-    monkeypatch.setattr(budget, "BYTES", 20000)
+    monkeypatch.setattr(budget.Demand, "allowance", lambda *_: 20_000)
     assert {"inline calls", "work in blocks"} <= applied(with_gradients(program, sluice), XS, W, U)
     reference = lambda cf, xs, w, u: cf.foldl(lambda h, x: bend(x @ w + h @ u), xs, xs[0])
     assert_same_as_eager(traced(with_gradients(program, sluice), XS, W, U), reference, XS, W, U)

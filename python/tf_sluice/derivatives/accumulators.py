@@ -27,7 +27,9 @@ def plain_op_tangents(
         if isinstance(op.graph, graphs.InnerGraph) and op.graph.hides_from_accumulators():
             return None
         # With nested accumulators, TensorFlow raises on any op without a tangent, like `x > 0`.
-        if activity.blocks_gradient(op) or not any(map(internals.backprop_util.IsTrainable, outputs)):
+        if activity.blocks_gradient(op) or not any(
+            map(internals.backprop_util.IsTrainable, outputs)
+        ):
             return None
         # It also raises on any op that returns a list.
         has_lists = any(t.dtype == tf.variant for t in (*inputs, *outputs))

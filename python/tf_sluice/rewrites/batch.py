@@ -1,6 +1,5 @@
 """Multiplies the scanned inputs of all iterations in one product before the loop."""
 
-import dataclasses
 import functools
 import itertools
 
@@ -10,47 +9,73 @@ from tf_sluice.ir import rows
 from tf_sluice.ir.block import is_plain
 from tf_sluice.rewrites import budget
 from tf_sluice.rewrites.outcome import Declined, Facts, Replacement, Rewritten, count_of, substitute
-from tf_sluice.rewrites.sequence import Sequences, times_matrix
+from tf_sluice.rewrites.sequence import Sequences
 
-# A product with this many rows is efficient already.
+# A product with more rows than this is efficient already.
 _MOST_ROWS = 64
+_MOST_STEP_LIST_ROWS = 4
+# The step list multiplies by a smaller matrix in less time than reading the result would take.
+_FEWEST_STEP_LIST_ELEMENTS = 4096
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _SplitProduct:
-    """`concat(pieces, 1) @ matrix`, where some of the pieces are scanned."""
+def split_products(facts: Facts) -> Rewritten | Declined:
+    """Turns `concat([x[t], h]) @ W` into `x[t] @ W1 + h @ W2`.
 
-    op: tf.Operation
-    pieces: list[tf.Tensor]
+    The first term can then be batched, and needs no gradient when `x` does not.
+    """
+    candidates = {op: pieces for op in facts.operations if (pieces := _concatenated(op))}
+    sequences = Sequences(facts) if candidates else None
+    replacements = {
+        op: _split(op, pieces, sequences)
+        for op, pieces in candidates.items()
+        if sequences
+        and op.inputs[1] in sequences.fixed
+        and len({piece in sequences.scanned for piece in pieces}) == 2
+    }
+    if not replacements:
+        return Declined("no product joins scanned inputs with state")
+    return Rewritten(substitute(facts, replacements), count_of(list(replacements), "product"))
+
+
+def _concatenated(op: tf.Operation) -> list[tf.Tensor]:
+    """The pieces of the left operand of a product, if it is a concatenation of columns."""
+    if not _is_sized_product(op) or op.inputs[0].op.type != "ConcatV2":
+        return []
+    *pieces, axis = op.inputs[0].op.inputs
+    is_sized = all(piece.shape.rank == 2 and piece.shape[1] for piece in pieces)
+    is_columns = is_plain(op.inputs[0].op) and tf.get_static_value(axis) in (1, -1)
+    return pieces if is_sized and is_columns else []
+
+
+def _split(op: tf.Operation, pieces: list[tf.Tensor], sequences: Sequences) -> Replacement:
+    transpose = op.get_attr("transpose_b")
+    is_scanned = lambda k: pieces[k] in sequences.scanned
+    runs = [list(run) for _, run in itertools.groupby(range(len(pieces)), is_scanned)]
+    widths = [sum(pieces[k].shape[1] for k in run) for run in runs]
+    matrices = tf.split(sequences.outer_value(op.inputs[1]), widths, int(transpose))
+
+    def replacement(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        groups = ([inputs[0].op.inputs[k] for k in run] for run in runs)
+        lefts = (group[0] if len(group) == 1 else tf.concat(group, 1) for group in groups)
+        terms = (tf.matmul(a, b, transpose_b=transpose) for a, b in zip(lefts, matrices))
+        return [functools.reduce(tf.add, terms)]
+
+    return replacement
 
 
 class Plan:
     def __init__(self, facts: Facts) -> None:
-        self.products: list[tf.Operation] = []
-        self.splits: list[_SplitProduct] = []
-        candidates = list(filter(_is_worth_batching, facts.operations))
-        if not candidates:
-            return
-        self.sequences = sequences = Sequences(facts)
-        for op in candidates:
-            if op.outputs[0] in sequences.scanned:
-                self.products.append(op)
-                continue
-            pieces = _concatenated(op) if op.inputs[1] in sequences.fixed else []
-            if any(piece in sequences.scanned for piece in pieces):
-                self.splits.append(_SplitProduct(op, pieces))
-
-    def held(self) -> list[tf.Tensor]:
-        """The tensors of which all iterations' values would exist at once."""
-        if not self.products and not self.splits:
-            return []
-        scanned = [op.outputs[0] for op in self.products]
-        scanned += [piece for split in self.splits for piece in split.pieces]
-        return [*self.sequences.ancestry(scanned), *(s.op.outputs[0] for s in self.splits)]
+        self.products = [op for op in facts.operations if _is_worth_batching(op, facts)]
+        self.demand = budget.Demand()
+        if self.products:
+            self.sequences = Sequences(facts)
+            self.products = [op for op in self.products if op.outputs[0] in self.sequences.scanned]
+            held = self.sequences.ancestry([op.outputs[0] for op in self.products])
+            self.demand = budget.Demand(list(held), [op.inputs[1] for op in self.products])
 
 
 def batch_scanned_work(facts: Facts) -> Rewritten | Declined:
-    """Replaces `x[t] @ W` by a row of `x @ W`, also as part of `concat([x[t], h]) @ W`.
+    """Replaces `f(x[t]) @ W` by a row of `f(x) @ W`.
 
     Requires: a counted loop, and an invariant `W`.
     Costs: the products of all iterations, within the budget.
@@ -58,66 +83,35 @@ def batch_scanned_work(facts: Facts) -> Rewritten | Declined:
     if refusal := budget.refusal(facts):
         return refusal
     plan = Plan(facts)
-    if not (held := plan.held()):
-        return Declined("no small product depends on scanned inputs alone")
-    if not budget.fits(facts, held):
+    if not plan.products:
+        return Declined("no product of few rows depends on scanned inputs alone")
+    if not plan.demand.fits(facts):
         return budget.OVER_BUDGET
     counter = facts.loop.counter.current
-    replacements: dict[tf.Operation, Replacement] = {
+    replacements = {
         op: functools.partial(_read, plan.sequences.of(op.outputs[0]), counter)
         for op in plan.products
     }
-    replacements.update((s.op, _split(s, plan.sequences, counter)) for s in plan.splits)
-    return Rewritten(substitute(facts, replacements), count_of(list(replacements), "product"))
+    return Rewritten(substitute(facts, replacements), count_of(plan.products, "product"))
 
 
-def _is_worth_batching(op: tf.Operation) -> bool:
+def _is_sized_product(op: tf.Operation) -> bool:
+    """With these sizes known, a product cannot fail when there are no iterations."""
     if op.type != "MatMul" or not is_plain(op) or op.get_attr("transpose_a"):
         return False
     left, right = op.inputs
-    # With these sizes known, the product cannot fail when there are no iterations.
-    if left.shape.rank != 2 or left.shape[1] is None or not right.shape.is_fully_defined():
+    return left.shape.rank == 2 and left.shape[1] is not None and right.shape.is_fully_defined()
+
+
+def _is_worth_batching(op: tf.Operation, facts: Facts) -> bool:
+    if not _is_sized_product(op):
         return False
-    return left.shape[0] is None or left.shape[0] <= _MOST_ROWS
-
-
-def _concatenated(product: tf.Operation) -> list[tf.Tensor]:
-    concat = product.inputs[0].op
-    if concat.type != "ConcatV2" or not is_plain(concat):
-        return []
-    *pieces, axis = concat.inputs
-    is_sized = all(piece.shape.rank == 2 and piece.shape[1] for piece in pieces)
-    return pieces if is_sized and tf.get_static_value(axis) in (1, -1) else []
+    height, elements = op.inputs[0].shape[0], op.inputs[1].shape.num_elements()
+    if not budget.is_for_step_list(facts):
+        return height is None or height <= _MOST_ROWS
+    is_short = height is not None and height <= _MOST_STEP_LIST_ROWS
+    return is_short and elements >= _FEWEST_STEP_LIST_ELEMENTS
 
 
 def _read(values: tf.Tensor, counter: tf.Tensor, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return [rows.read_row(values, counter)]
-
-
-def _split(split: _SplitProduct, sequences: Sequences, counter: tf.Tensor) -> Replacement:
-    """Builds the scanned pieces' share of the product. The body adds that of the others."""
-    transpose = split.op.get_attr("transpose_b")
-    is_scanned = lambda k: split.pieces[k] in sequences.scanned
-    runs = [list(run) for _, run in itertools.groupby(range(len(split.pieces)), is_scanned)]
-    widths = [sum(split.pieces[k].shape[1] for k in run) for run in runs]
-    matrices = tf.split(sequences.outer_value(split.op.inputs[1]), widths, int(transpose))
-    ahead = tf.add_n(
-        [
-            times_matrix(_join([sequences.of(split.pieces[k]) for k in run]), matrix, transpose)
-            for run, matrix in zip(runs, matrices)
-            if is_scanned(run[0])
-        ]
-    )
-
-    def replacement(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        pieces, result = inputs[0].op.inputs, rows.read_row(ahead, counter)
-        for run, matrix in zip(runs, matrices):
-            if not is_scanned(run[0]):
-                result += tf.matmul(_join([pieces[k] for k in run]), matrix, transpose_b=transpose)
-        return [result]
-
-    return replacement
-
-
-def _join(pieces: list[tf.Tensor]) -> tf.Tensor:
-    return pieces[0] if len(pieces) == 1 else tf.concat(pieces, -1)

@@ -18,17 +18,18 @@ def work_in_blocks(facts: Facts) -> Rewritten | Declined:
     """Nests the loop, so that batching and sinking apply to one block at a time."""
     if refusal := budget.refusal(facts):
         return refusal
-    held = [*batch.Plan(facts).held(), *sink.Plan(facts).held()]
-    if not held or budget.fits(facts, held):
+    demand = batch.Plan(facts).demand + sink.Plan(facts).demand
+    if not demand.held or demand.fits(facts):
         return Declined("the loop fits the memory budget as a whole")
-    length = _block_length(facts, budget.bytes_per_iteration(held))
+    length = _block_length(facts, demand)
     if length is None:
         return Declined("no block length fits the memory budget")
     return _nest(facts, length)
 
 
-def _block_length(facts: Facts, size: int | None) -> int | None:
-    longest = budget.UNSIZED_BLOCK if size is None else budget.BYTES // 2 // max(size, 1)
+def _block_length(facts: Facts, demand: budget.Demand) -> int | None:
+    size = demand.bytes_per_iteration()
+    longest = budget.UNSIZED_BLOCK if size is None else demand.allowance(facts) // 2 // max(size, 1)
     if longest < _SHORTEST_BLOCK:
         return None
     count = facts.counting.static_count()

@@ -1,16 +1,25 @@
 """The limits on rewrites that hold many iterations' worth of a tensor at once."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from tf_sluice.ir import static
 from tf_sluice.rewrites.outcome import Declined, Facts
 
-# A loop whose batched and stacked tensors would take more than this runs in blocks that fit.
-BYTES = 4 << 20
+# A loop whose batched and stacked tensors would take more than this runs in blocks of half of it.
+STEP_LIST_BYTES = 2 << 20
+OTHER_BYTES = 8 << 20
 # The iterations in a block when sizes are known only at run time.
 UNSIZED_BLOCK = 16
+
+OVER_BUDGET = Declined("it would exceed the memory budget, and the loop cannot run in blocks")
+
+
+def is_for_step_list(facts: Facts) -> bool:
+    """Sluice's kernels multiply few rows efficiently, and gain more from staying in cache."""
+    return not facts.loop.options.for_xla and not tf.config.list_physical_devices("GPU")
 
 
 def refusal(facts: Facts) -> Declined | None:
@@ -25,21 +34,27 @@ def refusal(facts: Facts) -> Declined | None:
     count = facts.counting.static_count()
     if loop.options.for_xla and count is None:
         return Declined("XLA needs a constant trip count to size the buffers")
-    if count is not None and count < 2:
-        return Declined("the loop runs at most once")
-    return None
+    return Declined("the loop runs at most once") if count is not None and count < 2 else None
 
 
-def bytes_per_iteration(tensors: Iterable[tf.Tensor]) -> int | None:
-    sizes = [static.byte_size(t) for t in tensors]
-    return None if None in sizes else sum(filter(None, sizes))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Demand:
+    held: Sequence[tf.Tensor] = ()  # All iterations' values of these would exist at once.
+    matrices: Sequence[tf.Tensor] = ()  # Each iteration would be spared a pass over these.
 
+    def __add__(self, other: "Demand") -> "Demand":
+        return Demand([*self.held, *other.held], [*self.matrices, *other.matrices])
 
-def fits(facts: Facts, tensors: Iterable[tf.Tensor]) -> bool:
-    """Whether all iterations' values of `tensors` may be held at once."""
-    count, size = facts.counting.static_count(), bytes_per_iteration(tensors)
-    is_small = count is not None and size is not None and count * size <= BYTES
-    return is_small or facts.loop.options.tier == "block"
+    def bytes_per_iteration(self) -> int | None:
+        sizes = [static.byte_size(t) for t in self.held]
+        return None if None in sizes else sum(filter(None, sizes))
 
+    def allowance(self, facts: Facts) -> int:
+        """Large matrices raise the budget to their own size, as they gain the most."""
+        base = STEP_LIST_BYTES if is_for_step_list(facts) else OTHER_BYTES
+        return max(base, sum(static.byte_size(t) or 0 for t in self.matrices))
 
-OVER_BUDGET = Declined(f"it would take over {BYTES >> 20} MiB, and the loop cannot run in blocks")
+    def fits(self, facts: Facts) -> bool:
+        count, size = facts.counting.static_count(), self.bytes_per_iteration()
+        is_small = count is not None and size is not None and count * size <= self.allowance(facts)
+        return is_small or facts.loop.options.tier == "block"

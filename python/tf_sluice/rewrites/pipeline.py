@@ -13,6 +13,7 @@ REWRITES: dict[str, Callable[[Facts], Rewritten | Declined]] = {
     "read dense rows": simplify.read_dense_rows,
     "conds to selects": select.conds_to_selects,
     "hoist invariants": hoist.hoist_invariants,
+    "split products": batch.split_products,
     "work in blocks": blocks.work_in_blocks,
     "batch scanned work": batch.batch_scanned_work,
     "sink products": sink.sink_products,

@@ -16,9 +16,11 @@ from tf_sluice.rewrites.outcome import Declined, Facts, Rewritten, count_of
 from tf_sluice.rewrites.sequence import Sequences, as_matrix, times_matrix
 
 _ADDITIONS = frozenset(["Add", "AddN", "AddV2"])
-# Stacking the operands pays when they are small beside the product, and the product is not tiny.
-_MOST_ROWS = 64
-_FEWEST_PRODUCT_ELEMENTS = 1024
+# Stacking pays when the matrix has this many times the elements of an iteration's rows, and
+# enough more to make up for the list ops. Measured on the step list, and under XLA.
+_STEP_LIST_COSTS = (5, 8192)
+_OTHER_COSTS = (2, 512)
+_GUESSED_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,9 +48,12 @@ class Plan:
         summed = [t for found in self.sums for op in found.products for t in op.inputs]
         return TensorSet([*summed, *(stack.value.op.inputs[0] for stack in self.stacks)])
 
-    def held(self) -> list[tf.Tensor]:
-        """What would exist for all iterations at once: each operand as a list, then dense."""
-        return [*self.operands()] * 2
+    @property
+    def demand(self) -> budget.Demand:
+        matrices = [found.carry.current for found in self.sums if found.products]
+        matrices += [stack.value.op.inputs[1] for stack in self.stacks]
+        # Each operand is held as a list, and then as a dense tensor.
+        return budget.Demand([*self.operands()] * 2, matrices)
 
     def _as_sum(self, carry: Carry) -> _Sum | None:
         shape = carry.current.shape
@@ -69,7 +74,9 @@ class Plan:
         if self._uses.get(carry.current, 0) != 1 or not any(t is carry.current for t in terms):
             return None
         terms = [t for t in terms if t is not carry.current]
-        products = [t.op for t in terms if self._is_private(t) and _is_outer_product(t.op)]
+        products = [
+            t.op for t in terms if self._is_private(t) and _is_worth_summing(self._facts, t.op)
+        ]
         return _Sum(carry, products, [t for t in terms if t.op not in products])
 
     def _is_private(self, tensor: tf.Tensor) -> bool:
@@ -88,7 +95,7 @@ class Plan:
         is_whole = (
             order in ((1, 0), (-1, count - 1)) and rows.reserved_size(stack.carry.initial) == count
         )
-        return is_whole and op.inputs[0].shape[0] <= _MOST_ROWS
+        return is_whole and _pays(self._facts, op.inputs[1], op.inputs[0].shape[0])
 
 
 def sink_products(facts: Facts) -> Rewritten | Declined:
@@ -104,7 +111,7 @@ def sink_products(facts: Facts) -> Rewritten | Declined:
     plan = Plan(facts)
     if not (operands := plan.operands()):
         return Declined("no small product is only summed or stacked")
-    if not budget.fits(facts, plan.held()):
+    if not plan.demand.fits(facts):
         return budget.OVER_BUDGET
     loop, gathered = facts.loop, _Gathered(facts, operands)
     carries = {carry: carry for carry in loop.carries}
@@ -180,17 +187,22 @@ class _Gathered:
         return as_matrix(tf.transpose(values, [0, 2, 1]) if transpose else values)
 
 
-def _is_outer_product(op: tf.Operation) -> bool:
+def _pays(facts: Facts, matrix: tf.Tensor, rows_per_iteration: int | None) -> bool:
+    factor, overhead = _STEP_LIST_COSTS if budget.is_for_step_list(facts) else _OTHER_COSTS
+    height, width = matrix.shape
+    stacked = (height + width) * (rows_per_iteration or _GUESSED_ROWS)
+    return rows_per_iteration != 0 and height * width >= factor * stacked + overhead
+
+
+def _is_worth_summing(facts: Facts, op: tf.Operation) -> bool:
     """Whether `op` is a product over a short axis, which stacking makes long."""
-    if op.type != "MatMul" or op.outputs[0].shape.num_elements() < _FEWEST_PRODUCT_ELEMENTS:
+    if op.type != "MatMul" or any(t.shape.rank != 2 for t in op.inputs):
         return False
-    left, right = op.inputs
-    if left.shape.rank != 2 or right.shape.rank != 2:
-        return False
-    if left.shape.is_fully_defined() and right.shape.is_fully_defined():
-        return 0 < left.shape[0 if op.get_attr("transpose_a") else 1] <= _MOST_ROWS
+    is_by_rows = op.get_attr("transpose_a") and not op.get_attr("transpose_b")
     # Operands whose number of rows may vary can be joined only along those rows.
-    return op.get_attr("transpose_a") and not op.get_attr("transpose_b")
+    if not is_by_rows and not all(t.shape.is_fully_defined() for t in op.inputs):
+        return False
+    return _pays(facts, op.outputs[0], op.inputs[0].shape[0 if op.get_attr("transpose_a") else 1])
 
 
 def _contract(op: tf.Operation, matrix_of: Callable[[tf.Tensor, bool], tf.Tensor]) -> tf.Tensor:
