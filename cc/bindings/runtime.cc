@@ -1,5 +1,7 @@
 #include "cc/bindings/runtime.h"
 
+#include <pybind11/stl.h>
+
 #include <atomic>
 #include <chrono>
 #include <thread>
@@ -47,7 +49,7 @@ py::list StopRecordingAsDicts() {
         "node"_a = construct.name, "function"_a = construct.function, "source"_a = construct.source,
         "calls"_a = statistics.calls, "seconds"_a = statistics.nanoseconds * 1e-9,
         "trips"_a = statistics.trips, "parallel_trips"_a = statistics.parallel_trips,
-        "compiled_trips"_a = statistics.compiled_trips, "handed_off"_a = statistics.handed_off));
+        "compiled_trips"_a = statistics.compiled_trips, "kernel_runs"_a = statistics.kernel_runs, "handed_off"_a = statistics.handed_off));
   }
   return records;
 }

@@ -22,9 +22,10 @@ constexpr float kMinBlockSavingNs = 60'000;
 constexpr float kMinIterationSavingNs = 10'000;
 constexpr float kMinSavedShare = 0.2;
 constexpr float kTaskOverheadNs = 150;
-// A first run also builds steps and fills caches, so its timing must be far over the bar.
-constexpr float kMinColdWorkNs = 2'000'000;
-constexpr int64_t kTripsPerReview = 16;
+// Threads have paid if they took no more than this share of the serial time.
+constexpr float kMaxParallelShare = 0.95;
+// The most serial runs that pass before threads are tried again.
+constexpr int kMaxDelay = 1024;
 
 tsl::thread::ThreadPool& Helpers() {
   static auto& pool = *new tsl::thread::ThreadPool(tsl::Env::Default(), "sluice_helper",
@@ -124,20 +125,33 @@ TaskGraph TaskGraph::ForLoop(const Op& loop) {
   return graph;
 }
 
-bool Dataflow::IsWorthChecking(float work_ns, int64_t timings) {
-  return work_ns > (timings > 1 ? kMinIterationSavingNs : kMinColdWorkNs);
-}
-
-bool Dataflow::IsWorthwhile(const TaskGraph& graph, const std::vector<float>& costs, int threads) {
+bool ThreadChoice::PromisesGain(Worker& worker) {
   float work = 0, shareable = 0;
-  for (float cost : costs) {
+  for (float cost : costs_) {
     work += cost;
     if (cost >= kCostlyTaskNs) shareable += cost;
   }
-  const float best = std::max(CriticalPath(graph, costs), work - shareable + shareable / threads);
-  const float saving = work - best - graph.size() * kTaskOverheadNs;
+  if (shareable < kMinIterationSavingNs) return false;
+  if (!graph_) graph_ = make_graph_();
+  const float best = std::max(CriticalPath(*graph_, costs_),
+                              work - shareable + shareable / worker.parallelism());
+  const float saving = work - best - graph_->size() * kTaskOverheadNs;
   return saving > kMinSavedShare * work &&
-         saving > (graph.test < 0 ? kMinBlockSavingNs : kMinIterationSavingNs);
+         saving > (graph_->test < 0 ? kMinBlockSavingNs : kMinIterationSavingNs);
+}
+
+void ThreadChoice::AfterSerialRun(const std::vector<float>& costs, Worker& worker) {
+  if (serial_runs_due_ > 0 && --serial_runs_due_ > 0) return;
+  costs_ = costs;
+  serial_ns_ = absl::c_accumulate(costs, 0.0f);
+  is_parallel_ = PromisesGain(worker);
+}
+
+void ThreadChoice::AfterParallelRuns(float nanoseconds_each, Worker& worker) {
+  const bool has_gained = nanoseconds_each < kMaxParallelShare * serial_ns_;
+  is_parallel_ = has_gained && PromisesGain(worker);
+  serial_runs_due_ = has_gained ? 0 : next_delay_;
+  next_delay_ = has_gained ? 0 : std::min(8 * next_delay_ + 2, kMaxDelay);
 }
 
 // Helpers share ownership because one may start after the run is over. It then touches nothing
@@ -218,9 +232,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
     if (graph_.test < 0) return;
     Open(iteration + 1);
     result_.trips = iteration + 1;
-    if (result_.trips % kTripsPerReview == 0 && !IsWorthwhile(graph_, costs_, threads_)) {
-      max_trips_ = result_.trips;
-    }
+    
   }
 
   void MakeReady(int64_t iteration, int node) {
@@ -318,10 +330,11 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
   std::vector<float>& costs_;
   tensorflow::OpKernelContext* const context_;
   const int threads_;
+const int64_t max_trips_;
 
   std::mutex mutex_;
   std::condition_variable has_news_;
-  int64_t max_trips_;
+  
   std::vector<Iteration> iterations_;  // A ring.
   int64_t newest_ = 0;
   std::priority_queue<Ready, std::vector<Ready>, std::greater<>> ready_;

@@ -7,6 +7,7 @@
 #define SLUICE_CC_RUNTIME_DATAFLOW_H_
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "cc/runtime/sequence.h"
@@ -38,11 +39,36 @@ struct Lane {
   Sequence* body;
 };
 
+// Chooses between one thread and several: tries several when the tasks' costs promise a gain, and
+// keeps to them while the clock bears that out. Steps that use all cores by themselves, or a busy
+// machine, leave nothing to gain.
+class ThreadChoice {
+ public:
+  explicit ThreadChoice(std::function<TaskGraph()> make_graph) : make_graph_(std::move(make_graph)) {}
+
+  bool is_parallel() const { return is_parallel_; }
+  // Both are valid while `is_parallel`. A parallel run updates the costs.
+  const TaskGraph& graph() const { return *graph_; }
+  std::vector<float>& costs() { return costs_; }
+
+  void AfterSerialRun(const std::vector<float>& costs, Worker& worker);
+  void AfterParallelRuns(float nanoseconds_each, Worker& worker);
+
+ private:
+  bool PromisesGain(Worker& worker);
+
+  bool is_parallel_ = false;
+  std::function<TaskGraph()> make_graph_;
+  std::optional<TaskGraph> graph_;
+  std::vector<float> costs_;
+  float serial_ns_ = 0;
+  int serial_runs_due_ = 0;
+  int next_delay_ = 0;
+};
+
 class Dataflow {
  public:
-  // A cheap bound that spares most blocks the making of a graph.
-  static bool IsWorthChecking(float work_ns, int64_t timings);
-  static bool IsWorthwhile(const TaskGraph& graph, const std::vector<float>& costs, int threads);
+  
 
   // Both update `costs`, and return false once the worker has failed.
   static bool RunBlock(const TaskGraph& graph, Sequence& block, std::vector<float>& costs,
@@ -53,7 +79,7 @@ class Dataflow {
     bool has_ended = false;
   };
   // Starts in lane 0, with the test already passed. Each lane hands its carries to the next.
-  // Pauses after `max_trips`, or sooner if threads stop paying.
+  // Pauses after `max_trips`.
   static bool RunLoop(const TaskGraph& graph, std::vector<Lane> lanes, int64_t max_trips,
                       std::vector<float>& costs, Worker& worker, LoopResult& result);
 

@@ -17,6 +17,9 @@ namespace {
 // Loops check for cancellation about this often.
 constexpr int64_t kPollPeriodNs = 100'000;
 constexpr int64_t kMaxTripsPerPoll = 1024;
+// How many iterations overlap before the choice of threads is reviewed.
+constexpr int64_t kMinParallelTrips = 16;
+constexpr int64_t kMaxParallelTrips = 1024;
 
 // TensorFlow's rule: a scalar is true unless it is zero or "", anything else unless it is empty.
 bool IsTrueInGeneral(const Value& value, const Op& op, Worker& worker) {
@@ -251,7 +254,7 @@ class LoopStep final : public FlowStep<LoopStep> {
     while (trips_ < limit) {
       if (!serial_.Test(op_, worker)) return false;
       if (__builtin_expect(!has_run_prologue_, false) && !RunPrologue(worker)) return false;
-      if (__builtin_expect(is_parallel_, false)) {
+      if (__builtin_expect(threads_.is_parallel(), false)) {
         if (!AdvanceInParallel(limit, worker)) return false;
         continue;
       }
@@ -281,17 +284,10 @@ class LoopStep final : public FlowStep<LoopStep> {
                                                    : std::max<int64_t>(trips_per_poll_ / 4, 1);
     const Sequence& body = *serial_.body.sequence;
     if (std::exchange(timings_seen_, body.timings()) != body.timings()) {
-      costs_ = body.costs();
-      ReviewParallelism(worker);
+      threads_.AfterSerialRun(body.costs(), worker);
+parallel_trips_ = kMinParallelTrips;
     }
     return worker.MayContinue();
-  }
-
-  void ReviewParallelism(Worker& worker) {
-    is_parallel_ = false;
-    if (!Dataflow::IsWorthChecking(absl::c_accumulate(costs_, 0.0f), timings_seen_)) return;
-    if (!graph_) graph_ = TaskGraph::ForLoop(op_);
-    is_parallel_ = Dataflow::IsWorthwhile(*graph_, costs_, worker.parallelism());
   }
 
   __attribute__((noinline)) bool AdvanceInParallel(int64_t limit, Worker& worker) {
@@ -308,14 +304,16 @@ class LoopStep final : public FlowStep<LoopStep> {
     }
     serial_.MoveCarriesTo(lanes_[0], worker);
     Dataflow::LoopResult result;
-    if (!Dataflow::RunLoop(*graph_, std::move(lanes), limit - trips_, costs_, worker, result)) {
+    const int64_t start = NowNs();
+if (!Dataflow::RunLoop(threads_.graph(), std::move(lanes), std::min(limit - trips_, parallel_trips_), threads_.costs(), worker, result)) {
       return false;
     }
     lanes_[result.trips % lanes_.size()].MoveCarriesTo(serial_, worker);
     trips_ += result.trips;
     statistics_.parallel_trips += result.trips;
-    ReviewParallelism(worker);
-    return !result.has_ended;
+    threads_.AfterParallelRuns(static_cast<float>(NowNs() - start) / result.trips, worker);
+parallel_trips_ = std::min(4 * parallel_trips_, kMaxParallelTrips);
+return !result.has_ended;
   }
 
   Body prologue_;
@@ -323,16 +321,16 @@ class LoopStep final : public FlowStep<LoopStep> {
   std::vector<Input> inputs_;
   std::vector<Value*> outputs_;
 
-  int64_t trips_ = 0;
+  ThreadChoice threads_{[this] { return TaskGraph::ForLoop(op_); }};
+int64_t trips_ = 0;
   bool has_run_prologue_ = false;
-  bool is_parallel_ = false;
+  
   int64_t trips_until_poll_ = 1;
   int64_t trips_per_poll_ = 1;
   int64_t last_poll_ns_ = 0;
 
   int64_t timings_seen_ = 0;
-  std::vector<float> costs_;
-  std::optional<TaskGraph> graph_;
+  int64_t parallel_trips_ = kMinParallelTrips;
   std::deque<Iteration> lanes_;
 
   std::unique_ptr<LoopRunner> runner_;

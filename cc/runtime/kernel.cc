@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "cc/ops/op_names.h"
+#include "cc/runtime/onednn.h"
 #include "cc/runtime/program.h"
 #include "cc/runtime/statistics.h"
 #include "cc/runtime/worker.h"
@@ -105,7 +106,7 @@ absl::StatusOr<OpKernel*> Kernel::Get(OpKernelContext* context) {
     TF_RETURN_IF_ERROR(creator->CreateKernel(runtime, properties_, &created));
     kernel = created.release();
   } else {
-    TF_RETURN_IF_ERROR(tensorflow::CreateNonCachedKernel(runtime->device(), runtime, properties_,
+    TF_RETURN_IF_ERROR(tensorflow::CreateNonCachedKernel(runtime->device(), runtime, WithOneDnn(properties_, runtime->device()->name()),
                                                          runtime->graph_def_version(), &kernel));
   }
   kernel_.store(kernel, std::memory_order_release);
@@ -127,13 +128,14 @@ absl::Status Kernel::Run(Worker& worker, absl::Span<Tensor> inputs,
   auto& [params, values, attributes] = worker.kernel_params();
   values.clear();
   for (Tensor& input : inputs) values.emplace_back(&input);
-  attributes.resize(std::max({attributes.size(), inputs.size(), outputs.size()}));
+  const size_t output_count = kernel->num_outputs();
+attributes.resize(std::max({attributes.size(), inputs.size(), output_count}));
   params.op_kernel = kernel;
   params.inputs = values;
   params.input_alloc_attrs = absl::MakeConstSpan(attributes.data(), inputs.size());
   params.output_attr_array = attributes.data();
 
-  OpKernelContext context(&params, outputs.size());
+  OpKernelContext context(&params, output_count);
   // For an asynchronous kernel, this waits.
   kernel->Compute(&context);
   TF_RETURN_IF_ERROR(context.status());
@@ -167,7 +169,7 @@ namespace {
 
 class KernelStep final : public Step {
  public:
-  KernelStep(const Op& op, Binder& binder) : kernel_(*op.kernel), tensors_(op.inputs.size()) {
+  KernelStep(const Op& op, Binder& binder) : op_(op), kernel_(*op.kernel), tensors_(op.inputs.size()) {
     Frame frame;
     for (int i = 0; i < op.inputs.size(); ++i) {
       const Wire* wire = op.inputs[i];
@@ -185,7 +187,8 @@ class KernelStep final : public Step {
 
   bool Run(Frame& frame) override {
     Worker& worker = Worker::Of(frame);
-    bool has_inputs = true;
+    ++runs_;
+bool has_inputs = true;
     for (const auto& [input, tensor] : inputs_) has_inputs &= frame.Export(input, *tensor);
     const absl::Status status = has_inputs
                                     ? kernel_.Run(worker, absl::MakeSpan(tensors_), outputs_)
@@ -194,8 +197,18 @@ class KernelStep final : public Step {
     return status.ok() || worker.Fail(kernel_.Blame(status));
   }
 
+ void Finish(Frame& frame) override {
+    const int64_t runs = std::exchange(runs_, 0);
+    if (runs == 0 || !Worker::Of(frame).is_recording() || op_.block->parent == nullptr) return;
+    Statistics statistics;
+    statistics.kernel_runs[op_.op] = runs;
+    Record(*op_.block->parent->def, statistics);
+  }
+
  private:
+  const Op& op_;
   Kernel& kernel_;
+  int64_t runs_ = 0;
   std::vector<Tensor> tensors_;
   std::vector<Tensor> pinned_;
   std::vector<std::pair<Input, Tensor*>> inputs_;

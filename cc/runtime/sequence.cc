@@ -23,6 +23,8 @@ constexpr int kTraceLevel = 2;
 // Timing a task costs about this fraction of the work done between two timings.
 constexpr float kReviewShare = 0.002;
 constexpr float kClockNs = 30;
+// Cold caches or a first run's set-up can explain one timing below this, so it takes two.
+constexpr float kBeyondDoubtNs = 2'000'000;
 
 // Stands in for a fused step that has declined: runs its ops one by one.
 class UnfusedStep final : public Step {
@@ -176,9 +178,9 @@ class Sequence::UnitBinder final : public FlowBinder {
 Sequence::Sequence(const Layout& layout, Scope& scope)
     : scope_(scope),
       units_(layout.units),
-      is_loop_body_(layout.is_loop_body),
+      
       tasks_(layout.units.size() + layout.handed_on.size()),
-      costs_(tasks_.size(), 0) {
+      costs_(tasks_.size(), 0), samples_(costs_) {
   FindLifetimes(layout);
   for (int i = 0; i < units_.size(); ++i) {
     tasks_[i].unit = &units_[i];
@@ -192,7 +194,10 @@ Sequence::Sequence(const Layout& layout, Scope& scope)
     if (task.step != nullptr) active_.push_back(&task);
   }
   const int tensor_units = units_.size() - absl::c_count_if(units_, IsScalarUnit);
-  may_be_costly_ = tensor_units >= (is_loop_body_ ? 1 : 2);
+  may_be_costly_ = tensor_units >= (layout.is_loop_body ? 1 : 2);
+  if (may_be_costly_ && !layout.is_loop_body) {
+    threads_ = std::make_unique<ThreadChoice>([this] { return TaskGraph::ForBlock(units_); });
+  }
 }
 
 Sequence::~Sequence() = default;
@@ -294,29 +299,35 @@ bool Sequence::RunAndReview(Worker& worker) {
     runs_until_review_ = 1 << 16;
     return Run(worker);
   }
-  if (is_parallel_) {
-    if (!Dataflow::RunBlock(*graph_, *this, costs_, worker)) return false;
-  } else {
-    int64_t start = NowNs();
-    for (Task* task : active_) {
-      if (!RunTraced(*task, worker)) return false;
-      for (const Input& input : task->dying) worker.Discard(input);
-      const int64_t end = NowNs();
-      costs_[task - tasks_.data()] = end - std::exchange(start, end);
-    }
+  if (threads_ != nullptr && threads_->is_parallel()) {
+    const int64_t start = NowNs();
+    if (!Dataflow::RunBlock(threads_->graph(), *this, threads_->costs(), worker)) return false;
+    threads_->AfterParallelRuns(NowNs() - start, worker);
+    return true;
   }
-  ++timings_;
-  const float work = absl::c_accumulate(costs_, 1.0f);
-  if (!is_loop_body_) {
-    is_parallel_ = false;
-    if (Dataflow::IsWorthChecking(work, timings_)) {
-      if (graph_ == nullptr) graph_ = std::make_unique<TaskGraph>(TaskGraph::ForBlock(units_));
-      is_parallel_ = Dataflow::IsWorthwhile(*graph_, costs_, worker.parallelism());
-    }
-  }
-  if (!is_traced && !is_parallel_ && timings_ > 1) {
+  const float previous_work = absl::c_accumulate(samples_, 0.0f);
+  if (!RunTimed(worker)) return false;
+  const float work = absl::c_accumulate(samples_, 1.0f);
+  if (threads_ != nullptr) threads_->AfterSerialRun(costs_, worker);
+  const bool is_steady = work < 2 * previous_work && previous_work < 2 * work;
+  if (is_steady && !is_traced && (threads_ == nullptr || !threads_->is_parallel())) {
     runs_until_review_ = active_.size() * kClockNs / (kReviewShare * work);
   }
+  return true;
+}
+
+bool Sequence::RunTimed(Worker& worker) {
+  int64_t start = NowNs();
+  for (Task* task : active_) {
+    if (!RunTraced(*task, worker)) return false;
+    for (const Input& input : task->dying) worker.Discard(input);
+    const int64_t end = NowNs();
+    const float sample = end - std::exchange(start, end);
+    const int index = task - tasks_.data();
+    const float previous = std::exchange(samples_[index], sample);
+    costs_[index] = sample > kBeyondDoubtNs ? sample : std::min(sample, previous);
+  }
+  ++timings_;
   return true;
 }
 

@@ -60,6 +60,7 @@ void Record(const tensorflow::NodeDef& node, const Statistics& statistics) {
   std::lock_guard lock(records.mutex);
   Statistics& total = records.totals[{node.name(), std::string(OriginalName(FirstFunctionOf(node))),
                                       source == node.attr().end() ? "" : source->second.s()}];
+  for (const auto& [op, runs] : statistics.kernel_runs) total.kernel_runs[op] += runs;
   total.calls += statistics.calls;
   total.nanoseconds += statistics.nanoseconds;
   total.trips += statistics.trips;
