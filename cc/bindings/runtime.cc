@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "cc/runtime/interrupt.h"
 #include "cc/runtime/statistics.h"
@@ -42,6 +43,31 @@ bool RaisesKeyboardInterrupt() {
   }
 }
 
+// The main thread's first Python code after the loop stops is the constructor of its error. A
+// KeyboardInterrupt raised there would come out as a RuntimeError, so it is put off until after.
+void DeferInterruptPastError() {
+  static bool is_deferred = false;
+  py::gil_scoped_acquire gil;
+  if (std::exchange(is_deferred, true)) return;
+  const py::object error = py::module_::import("tensorflow").attr("errors").attr("CancelledError");
+  error.attr("__init__") = py::cpp_function(
+      [construct = py::object(error.attr("__init__"))](py::args args, py::kwargs kwargs) {
+        const bool is_interrupted = PyErr_CheckSignals() != 0;
+        if (is_interrupted && !PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
+          throw py::error_already_set();
+        PyErr_Clear();
+        construct(*args, **kwargs);
+        if (is_interrupted) PyErr_SetInterrupt();
+      },
+      py::is_method(error));
+}
+
+bool ShouldStopLoop() {
+  if (!RaisesKeyboardInterrupt() || !IsMainThreadStuck()) return false;
+  DeferInterruptPastError();
+  return true;
+}
+
 py::list StopRecordingAsDicts() {
   py::list records;
   for (const auto& [construct, statistics] : StopRecording()) {
@@ -49,7 +75,8 @@ py::list StopRecordingAsDicts() {
         "node"_a = construct.name, "function"_a = construct.function, "source"_a = construct.source,
         "calls"_a = statistics.calls, "seconds"_a = statistics.nanoseconds * 1e-9,
         "trips"_a = statistics.trips, "parallel_trips"_a = statistics.parallel_trips,
-        "compiled_trips"_a = statistics.compiled_trips, "kernel_runs"_a = statistics.kernel_runs, "handed_off"_a = statistics.handed_off));
+        "compiled_trips"_a = statistics.compiled_trips, "kernel_runs"_a = statistics.kernel_runs,
+        "handed_off"_a = statistics.handed_off));
   }
   return records;
 }
@@ -59,7 +86,7 @@ py::list StopRecordingAsDicts() {
 void BindRuntime(py::module_& module) {
   module.def("start_recording", &StartRecording);
   module.def("stop_recording", &StopRecordingAsDicts);
-  SetInterruptPolicy([] { return RaisesKeyboardInterrupt() && IsMainThreadStuck(); });
+  SetInterruptPolicy(ShouldStopLoop);
   py::module_::import("atexit").attr("register")(
       py::cpp_function([] { SetInterruptPolicy(nullptr); }));
 }

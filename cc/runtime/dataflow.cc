@@ -133,8 +133,8 @@ bool ThreadChoice::PromisesGain(Worker& worker) {
   }
   if (shareable < kMinIterationSavingNs) return false;
   if (!graph_) graph_ = make_graph_();
-  const float best = std::max(CriticalPath(*graph_, costs_),
-                              work - shareable + shareable / worker.parallelism());
+  const float best =
+      std::max(CriticalPath(*graph_, costs_), work - shareable + shareable / worker.parallelism());
   const float saving = work - best - graph_->size() * kTaskOverheadNs;
   return saving > kMinSavedShare * work &&
          saving > (graph_->test < 0 ? kMinBlockSavingNs : kMinIterationSavingNs);
@@ -232,7 +232,6 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
     if (graph_.test < 0) return;
     Open(iteration + 1);
     result_.trips = iteration + 1;
-    
   }
 
   void MakeReady(int64_t iteration, int node) {
@@ -330,11 +329,11 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
   std::vector<float>& costs_;
   tensorflow::OpKernelContext* const context_;
   const int threads_;
-const int64_t max_trips_;
+  const int64_t max_trips_;
 
   std::mutex mutex_;
   std::condition_variable has_news_;
-  
+
   std::vector<Iteration> iterations_;  // A ring.
   int64_t newest_ = 0;
   std::priority_queue<Ready, std::vector<Ready>, std::greater<>> ready_;

@@ -44,7 +44,8 @@ struct Lane {
 // machine, leave nothing to gain.
 class ThreadChoice {
  public:
-  explicit ThreadChoice(std::function<TaskGraph()> make_graph) : make_graph_(std::move(make_graph)) {}
+  explicit ThreadChoice(std::function<TaskGraph()> make_graph)
+      : make_graph_(std::move(make_graph)) {}
 
   bool is_parallel() const { return is_parallel_; }
   // Both are valid while `is_parallel`. A parallel run updates the costs.
@@ -68,8 +69,6 @@ class ThreadChoice {
 
 class Dataflow {
  public:
-  
-
   // Both update `costs`, and return false once the worker has failed.
   static bool RunBlock(const TaskGraph& graph, Sequence& block, std::vector<float>& costs,
                        Worker& worker);

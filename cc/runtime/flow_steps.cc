@@ -285,7 +285,7 @@ class LoopStep final : public FlowStep<LoopStep> {
     const Sequence& body = *serial_.body.sequence;
     if (std::exchange(timings_seen_, body.timings()) != body.timings()) {
       threads_.AfterSerialRun(body.costs(), worker);
-parallel_trips_ = kMinParallelTrips;
+      parallel_trips_ = kMinParallelTrips;
     }
     return worker.MayContinue();
   }
@@ -305,15 +305,17 @@ parallel_trips_ = kMinParallelTrips;
     serial_.MoveCarriesTo(lanes_[0], worker);
     Dataflow::LoopResult result;
     const int64_t start = NowNs();
-if (!Dataflow::RunLoop(threads_.graph(), std::move(lanes), std::min(limit - trips_, parallel_trips_), threads_.costs(), worker, result)) {
+    if (!Dataflow::RunLoop(threads_.graph(), std::move(lanes),
+                           std::min(limit - trips_, parallel_trips_), threads_.costs(), worker,
+                           result)) {
       return false;
     }
     lanes_[result.trips % lanes_.size()].MoveCarriesTo(serial_, worker);
     trips_ += result.trips;
     statistics_.parallel_trips += result.trips;
     threads_.AfterParallelRuns(static_cast<float>(NowNs() - start) / result.trips, worker);
-parallel_trips_ = std::min(4 * parallel_trips_, kMaxParallelTrips);
-return !result.has_ended;
+    parallel_trips_ = std::min(4 * parallel_trips_, kMaxParallelTrips);
+    return !result.has_ended;
   }
 
   Body prologue_;
@@ -322,9 +324,9 @@ return !result.has_ended;
   std::vector<Value*> outputs_;
 
   ThreadChoice threads_{[this] { return TaskGraph::ForLoop(op_); }};
-int64_t trips_ = 0;
+  int64_t trips_ = 0;
   bool has_run_prologue_ = false;
-  
+
   int64_t trips_until_poll_ = 1;
   int64_t trips_per_poll_ = 1;
   int64_t last_poll_ns_ = 0;

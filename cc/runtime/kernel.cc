@@ -106,8 +106,9 @@ absl::StatusOr<OpKernel*> Kernel::Get(OpKernelContext* context) {
     TF_RETURN_IF_ERROR(creator->CreateKernel(runtime, properties_, &created));
     kernel = created.release();
   } else {
-    TF_RETURN_IF_ERROR(tensorflow::CreateNonCachedKernel(runtime->device(), runtime, WithOneDnn(properties_, runtime->device()->name()),
-                                                         runtime->graph_def_version(), &kernel));
+    TF_RETURN_IF_ERROR(tensorflow::CreateNonCachedKernel(
+        runtime->device(), runtime, WithOneDnn(properties_, runtime->device()->name()),
+        runtime->graph_def_version(), &kernel));
   }
   kernel_.store(kernel, std::memory_order_release);
   return kernel;
@@ -129,7 +130,7 @@ absl::Status Kernel::Run(Worker& worker, absl::Span<Tensor> inputs,
   values.clear();
   for (Tensor& input : inputs) values.emplace_back(&input);
   const size_t output_count = kernel->num_outputs();
-attributes.resize(std::max({attributes.size(), inputs.size(), output_count}));
+  attributes.resize(std::max({attributes.size(), inputs.size(), output_count}));
   params.op_kernel = kernel;
   params.inputs = values;
   params.input_alloc_attrs = absl::MakeConstSpan(attributes.data(), inputs.size());
@@ -169,7 +170,8 @@ namespace {
 
 class KernelStep final : public Step {
  public:
-  KernelStep(const Op& op, Binder& binder) : op_(op), kernel_(*op.kernel), tensors_(op.inputs.size()) {
+  KernelStep(const Op& op, Binder& binder)
+      : op_(op), kernel_(*op.kernel), tensors_(op.inputs.size()) {
     Frame frame;
     for (int i = 0; i < op.inputs.size(); ++i) {
       const Wire* wire = op.inputs[i];
@@ -188,7 +190,7 @@ class KernelStep final : public Step {
   bool Run(Frame& frame) override {
     Worker& worker = Worker::Of(frame);
     ++runs_;
-bool has_inputs = true;
+    bool has_inputs = true;
     for (const auto& [input, tensor] : inputs_) has_inputs &= frame.Export(input, *tensor);
     const absl::Status status = has_inputs
                                     ? kernel_.Run(worker, absl::MakeSpan(tensors_), outputs_)
@@ -197,7 +199,7 @@ bool has_inputs = true;
     return status.ok() || worker.Fail(kernel_.Blame(status));
   }
 
- void Finish(Frame& frame) override {
+  void Finish(Frame& frame) override {
     const int64_t runs = std::exchange(runs_, 0);
     if (runs == 0 || !Worker::Of(frame).is_recording() || op_.block->parent == nullptr) return;
     Statistics statistics;

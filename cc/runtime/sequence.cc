@@ -178,9 +178,10 @@ class Sequence::UnitBinder final : public FlowBinder {
 Sequence::Sequence(const Layout& layout, Scope& scope)
     : scope_(scope),
       units_(layout.units),
-      
+
       tasks_(layout.units.size() + layout.handed_on.size()),
-      costs_(tasks_.size(), 0), samples_(costs_) {
+      costs_(tasks_.size(), 0),
+      samples_(costs_) {
   FindLifetimes(layout);
   for (int i = 0; i < units_.size(); ++i) {
     tasks_[i].unit = &units_[i];

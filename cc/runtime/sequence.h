@@ -108,7 +108,7 @@ class Sequence {
   // Runs one task under the profiler, without releasing anything.
   bool RunTraced(Task& task, Worker& worker);
   bool RunAndReview(Worker& worker);
-bool RunTimed(Worker& worker);
+  bool RunTimed(Worker& worker);
   void FindLifetimes(const Layout& layout);
   std::unique_ptr<Step> MakeStep(int index);
   bool IsLastUse(int task, const Wire* wire) const;
@@ -118,7 +118,7 @@ bool RunTimed(Worker& worker);
 
   Scope& scope_;
   const absl::Span<const Unit> units_;
-  
+
   std::vector<Task> tasks_;
   std::vector<Lifetime> lifetimes_;
   absl::flat_hash_map<const Wire*, int> lifetime_of_;
@@ -126,9 +126,9 @@ bool RunTimed(Worker& worker);
 
   bool has_run_ = false;  // In this call.
   bool may_be_costly_ = false;
-  
+
   std::vector<float> costs_;
-std::vector<float> samples_;  // The last timing as it was taken.
+  std::vector<float> samples_;  // The last timing as it was taken.
   int64_t timings_ = 0;
   std::unique_ptr<ThreadChoice> threads_;  // Null if someone else decides, or nothing is costly.
 };

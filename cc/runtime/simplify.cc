@@ -158,7 +158,9 @@ class Simplifier {
       const Guess& last = guesses_[op.blocks[Op::kBody]->results[i]];
       if (last.shape.dims() > carry->rank_hint) SetGuess(carry, {last.shape, last.contents});
       // A carry that changes shape keeps only its rank.
-      if (carry->shape_hint != op.blocks[Op::kBody]->results[i]->shape_hint && last.shape.IsFullyDefined()) carry->shape_hint.reset();
+      if (carry->shape_hint != op.blocks[Op::kBody]->results[i]->shape_hint &&
+          last.shape.IsFullyDefined())
+        carry->shape_hint.reset();
       SetGuess(AsLink(op.outputs[i]), {guesses_[carry].shape, last.contents});
     }
   }
