@@ -51,6 +51,11 @@ def shapes_flow_out(x):
     return tf.reshape(y, [size])
 
 
+def index_with_range(x):
+    wide = tf.concat([x, x * x], 1)
+    return repeat(3, lambda i, y: y * wide[-i, 1:-1], x[0], maximum_iterations=3)
+
+
 def dynamic_sizes(x):
     positive = tf.boolean_mask(x[:, 1], x[:, 1] > 0)
     either = tf.cond(x[0, 0] > 0, lambda: positive, lambda: x[0])
@@ -71,6 +76,7 @@ PROGRAMS = [
     grad(loop_in_branch),
     shapes_flow_in,
     shapes_flow_out,
+    grad(index_with_range),
     bounded_size,
 ]
 
@@ -193,6 +199,47 @@ def _fill_growing_array(n):
 def test_a_growing_array_never_comes_back_empty():
     with pytest.raises(tf.errors.InvalidArgumentError, match="cannot grow without a bound"):
         renamed(_fill_growing_array)(tf.constant(3))
+
+
+def _growing(size=0):
+    return tf.TensorArray(tf.float32, size, dynamic_size=True)
+
+
+def _writes_around_the_loop(x):
+    array = repeat(3, lambda i, a: a.write(i + 1, x[i] * 2), _growing().write(0, x[0]))
+    return array.write(array.size(), x[1]).stack()
+
+
+def _keeps_some_rows(x):
+    keep = lambda i, a: tf.cond(x[i, 1] > 0, lambda: a.write(a.size(), x[i]), lambda: a)
+    return repeat(3, keep, _growing()).stack()
+
+
+def _flattens(x):
+    row = lambda i, a: repeat(2, lambda j, a: a.write(2 * i + j, x[i, j]), a)
+    return repeat(3, row, _growing()).stack()
+
+
+def _stops_early(x):
+    step = lambda i, y, a: (i + 1, y * 2, a.write(i, y))
+    state = (0, tf.abs(x[0]), _growing(1))
+    return tf.while_loop(lambda i, y, a: y[0] < 10, step, state, maximum_iterations=50)[2].stack()
+
+
+@pytest.mark.parametrize(
+    "program", [_writes_around_the_loop, _keeps_some_rows, _flattens, _stops_early]
+)
+def test_a_growing_array_keeps_its_writes_in_a_bounded_loop(program):
+    compiled = renamed(program)
+    for x in (ROWS, -ROWS):
+        assert_same(compiled(x), program(x))
+
+
+def test_a_growing_array_that_overflows_raises():
+    compiled = renamed(lambda n: repeat(n, lambda i, a: a.write(i, 1.0), _growing(2)).stack())
+    assert_same(compiled(tf.constant(2)), np.ones(2))
+    with pytest.raises(tf.errors.OpError, match="grew beyond the room"):
+        compiled(tf.constant(3))
 
 
 def test_lists_grow_when_a_loop_compiles_itself():

@@ -5,8 +5,6 @@
 #include <deque>
 
 #include "cc/xla/region.h"
-#include "tensorflow/compiler/tf2xla/type_util.h"
-#include "xla/hlo/builder/lib/constants.h"
 
 namespace sluice::jit {
 namespace {
@@ -19,16 +17,6 @@ struct Branch {
   // The elements of the tuple that the branch returns.
   std::vector<xla::XlaOp> returned;
 };
-
-// For an output that no branch defines.
-Value Filler(Tracer& tracer, tf::DataType type) {
-  if (type == tf::DT_VARIANT) {
-    return Value::TensorList(xla::Broadcast(xla::Zero(tracer.builder(), xla::S32), {0}));
-  }
-  tf::Tensor zero(type, {});
-  if (tf::DataTypeCanUseMemcpy(type)) std::memset(zero.data(), 0, zero.TotalBytes());
-  return Value::Constant(zero);
-}
 
 class Conditional {
  public:
@@ -88,7 +76,6 @@ class Conditional {
     for (int i = 0; i < outputs.size(); ++i) {
       if (const int input = construct_.ForwardedInput(i); input >= 0) outputs[i] = inputs_[input];
       if (IsPlaceholder(outputs[i])) outputs[i] = lent[i];
-      if (IsPlaceholder(outputs[i])) outputs[i] = Filler(tracer_, output_types()[i]);
     }
     return outputs;
   }
@@ -99,6 +86,13 @@ class Conditional {
     Values outputs(output_types().size());
     std::vector<int> computed;
     for (int i = 0; i < outputs.size(); ++i) {
+      if (const int input = construct_.ForwardedInput(i); input >= 0) {
+        outputs[i] = inputs_[input];
+        continue;
+      }
+      if (absl::c_all_of(branches_, [i](const Branch& b) { return IsPlaceholder(b.results[i]); })) {
+        continue;
+      }
       TF_ASSIGN_OR_RETURN(outputs[i], CommonValue(i));
       if (!IsPlaceholder(outputs[i])) continue;
       computed.push_back(i);
@@ -170,7 +164,6 @@ class Conditional {
 
   // The value of an output that does not depend on the branch, or else a placeholder.
   absl::StatusOr<Value> CommonValue(int output) {
-    if (const int input = construct_.ForwardedInput(output); input >= 0) return inputs_[input];
     std::optional<Value> common;
     for (Branch& branch : branches_) {
       Value result = branch.results[output];
@@ -188,7 +181,7 @@ class Conditional {
       }
       common = result;
     }
-    return common ? *common : Filler(tracer_, output_types()[output]);
+    return *common;
   }
 
   // Adds a value to each branch's tuple, all of one shape. An invalid op becomes zeros.

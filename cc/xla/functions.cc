@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "cc/ops/op_names.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
 #include "tensorflow/core/graph/algorithm.h"
 
@@ -34,6 +36,28 @@ const tf::Edge* Origin(const Function& function, const tf::Edge* edge) {
   }
 }
 
+int ArgumentIndex(const tf::Node& node) {
+  return node.IsArg() ? node.attrs().Find("index")->i() : -1;
+}
+
+// `c` if `sum` is `argument + c` for an integer constant, `-c` if it is `argument - c`, or else 0.
+int64_t Increment(const Function& function, const tf::Node& sum, int argument) {
+  const bool subtracts = sum.type_string() == "Sub";
+  if (!subtracts && sum.type_string() != "AddV2" && sum.type_string() != "Add") return 0;
+  const tf::Node* left = Origin(function, InputEdge(sum, 0))->src();
+  const tf::Node* right = Origin(function, InputEdge(sum, 1))->src();
+  if (left->IsConstant() && !subtracts) std::swap(left, right);
+  tf::Tensor step;
+  if (ArgumentIndex(*left) != argument || !right->IsConstant() ||
+      (sum.output_type(0) != tf::DT_INT32 && sum.output_type(0) != tf::DT_INT64) ||
+      !tf::GetNodeAttr(right->attrs(), "value", &step).ok() || step.dims() != 0) {
+    return 0;
+  }
+  const uint64_t size =
+      step.dtype() == tf::DT_INT32 ? step.scalar<int32_t>()() : step.scalar<int64_t>()();
+  return subtracts ? -size : size;
+}
+
 absl::StatusOr<std::vector<tf::NameAttrList>> FunctionNames(const tf::NodeDef& node,
                                                             Construct::Kind kind) {
   std::vector<tf::NameAttrList> names(kind == Construct::kCall ? 1 : 2);
@@ -54,7 +78,7 @@ std::string Label(const tf::NodeDef& node, Construct::Kind kind) {
   const char* noun = kind == Construct::kWhile  ? "loop"
                      : kind == Construct::kCall ? "call"
                                                 : "conditional";
-  const std::string& source = tf::GetNodeAttrString(node, "_sluice_source");
+  const std::string& source = tf::GetNodeAttrString(node, kSourceAttr);
   return absl::StrCat(noun, " '", node.name(), "'",
                       source.empty() ? "" : absl::StrCat(" (", source, ")"));
 }
@@ -141,13 +165,35 @@ std::optional<Construct::Kind> ControlFlowKind(absl::string_view op) {
   return std::nullopt;
 }
 
-bool GrowsList(const tf::NodeDef& node) {
+bool IsResizingWrite(const tf::NodeDef& node) {
   bool resizes = false;
   tf::TryGetNodeAttr(node, "resize_if_index_out_of_bounds", &resizes);
-  return resizes || node.op() == "TensorListPushBack";
+  return resizes;
+}
+
+bool GrowsList(const tf::NodeDef& node) {
+  return IsResizingWrite(node) || node.op() == "TensorListPushBack";
+}
+
+bool SizesAnotherList(const tf::Node& length) {
+  return absl::c_any_of(length.out_nodes(), [](const tf::Node* user) {
+    return user->type_string() == "TensorListReserve";
+  });
+}
+
+bool IsCall(const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library) {
+  return IsCallOp(node.op()) || node.op() == tf::FunctionLibraryDefinition::kGradientOp ||
+         library.Contains(node.op());
 }
 
 bool ReachesSluiceOp(const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library) {
+  return AnyReachableNode(node, library, [](const tf::NodeDef& inner) {
+    return IsSluiceOp(inner.op()) && ControlFlowKind(inner.op());
+  });
+}
+
+bool AnyReachableNode(const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library,
+                      absl::FunctionRef<bool(const tf::NodeDef&)> test) {
   absl::flat_hash_set<const tf::FunctionDef*> seen;
   std::vector<const tf::NodeDef*> pending = {&node};
   auto visit = [&](const tf::FunctionDef* function) {
@@ -157,7 +203,7 @@ bool ReachesSluiceOp(const tf::NodeDef& node, const tf::FunctionLibraryDefinitio
   while (!pending.empty()) {
     const tf::NodeDef& next = *pending.back();
     pending.pop_back();
-    if (absl::StartsWith(next.op(), "Sluice") && ControlFlowKind(next.op())) return true;
+    if (test(next)) return true;
     visit(library.Find(next.op()));
     for (const auto& [name, value] : next.attr()) {
       if (value.has_func()) visit(FindOriginal(value.func().name(), library));
@@ -226,14 +272,15 @@ absl::StatusOr<std::unique_ptr<Function>> Functions::Analyse(const tf::FunctionB
   for (const tf::Node* node : order) {
     if (!node->IsOp() || !is_live[node->id()]) continue;
     function->nodes.push_back(node);
-    resizes_lists_ |= GrowsList(node->def()) || node->type_string() == "TensorListPopBack";
+    has_resizing_writes_ |= IsResizingWrite(node->def());
     TF_ASSIGN_OR_RETURN(std::optional<Construct> construct,
                         ConstructOf(node->def(), node->input_types(), node->output_types()));
     if (construct) function->constructs.emplace(node, *std::move(construct));
   }
   for (const tf::Node* result : body.ret_nodes) {
     const tf::Node* origin = Origin(*function, InputEdge(*result, 0))->src();
-    function->forwarded.push_back(origin->IsArg() ? origin->attrs().Find("index")->i() : -1);
+    function->increments.push_back(Increment(*function, *origin, function->forwarded.size()));
+    function->forwarded.push_back(ArgumentIndex(*origin));
   }
   return function;
 }
@@ -242,10 +289,7 @@ absl::StatusOr<std::optional<Construct>> Functions::ConstructOf(const tf::NodeDe
                                                                 tf::DataTypeSlice inputs,
                                                                 tf::DataTypeSlice outputs) {
   std::optional<Construct::Kind> kind = ControlFlowKind(node.op());
-  if (node.op() == "PartitionedCall" || node.op() == "StatefulPartitionedCall" ||
-      node.op() == tf::FunctionLibraryDefinition::kGradientOp || library_->Contains(node.op())) {
-    kind = Construct::kCall;
-  }
+  if (IsCall(node, *library_)) kind = Construct::kCall;
   if (!kind) return std::nullopt;
   Construct construct{{}, *kind, Label(node, *kind)};
   inputs.remove_prefix(construct.selectors());

@@ -13,7 +13,7 @@
 #include <tuple>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "tensorflow/core/common_runtime/function_body.h"
 #include "tensorflow/core/framework/function.h"
@@ -47,6 +47,8 @@ struct Function {
   std::map<const tf::Node*, Construct> constructs;
   // Per result: the argument that it always equals, or -1.
   std::vector<int> forwarded;
+  // Per result: the constant that it adds to the argument of the same index, or 0.
+  std::vector<int64_t> increments;
   // Per result: whether it is a FakeParam, which stands in for another branch's value.
   std::vector<bool> is_placeholder;
 };
@@ -74,8 +76,8 @@ class Functions {
   Demands InputDemands(const Construct& construct, Demands outputs, bool in_loop);
   const Demands& ArgumentDemands(const Function& function, Demands results, bool in_loop);
 
-  // Whether any function loaded so far changes the length of a list.
-  bool resizes_lists() const { return resizes_lists_; }
+  // Whether any function loaded so far has one.
+  bool has_resizing_writes() const { return has_resizing_writes_; }
 
  private:
   absl::StatusOr<std::unique_ptr<Function>> Analyse(const tf::FunctionBody& body);
@@ -86,16 +88,25 @@ class Functions {
   std::map<std::string, std::unique_ptr<Function>> loaded_;
   std::map<std::tuple<const Function*, Demands, bool>, Demands> demands_;
   int depth_ = 0;
-  bool resizes_lists_ = false;
+  bool has_resizing_writes_ = false;
 };
 
 // The kind of a Sluice or stock control-flow op.
 std::optional<Construct::Kind> ControlFlowKind(absl::string_view op);
 
+// Whether `node` is a write to a TensorArray with `dynamic_size`.
+bool IsResizingWrite(const tf::NodeDef& node);
 // Whether `node` may make a list longer.
 bool GrowsList(const tf::NodeDef& node);
 
-// Whether `node`, or any function that it leads to, is one of Sluice's control-flow ops.
+// Gradients size a new list by the length of another, which must then be a constant: the capacity.
+bool SizesAnotherList(const tf::Node& length);
+
+bool IsCall(const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library);
+
+// Whether `test` holds for `node` or for a node in any function that it leads to.
+bool AnyReachableNode(const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library,
+                      absl::FunctionRef<bool(const tf::NodeDef&)> test);
 bool ReachesSluiceOp(const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library);
 
 }  // namespace sluice::jit

@@ -146,7 +146,8 @@ const tf::TensorList* AsList(const tf::Tensor& tensor) {
   return is_variant ? tensor.scalar<tf::Variant>()().get<tf::TensorList>() : nullptr;
 }
 
-absl::StatusOr<HostValue> PackList(const tf::TensorList& list, const HostValue* room) {
+absl::StatusOr<HostValue> PackList(const tf::TensorList& list, const HostValue* room,
+                                   int64_t max_bytes) {
   ListLayout layout;
   TF_RETURN_IF_ERROR(Survey(list, 0, layout));
   if (room != nullptr) {
@@ -165,6 +166,10 @@ absl::StatusOr<HostValue> PackList(const tf::TensorList& list, const HostValue* 
   value.shape = xla::ShapeUtil::MakeNil();
   std::vector<int64_t> sizes = layout.capacities;
   absl::c_copy(layout.element->dim_sizes(), std::back_inserter(sizes));
+  if (absl::c_accumulate(sizes, 1.0 * tf::DataTypeSize(layout.type), std::multiplies()) >
+      max_bytes) {
+    return absl::ResourceExhaustedError("The list is too large");
+  }
   TF_RETURN_IF_ERROR(AddZeroBuffer(layout.type, sizes, value));
   for (int rank = layout.capacities.size() - 1; rank >= 0; --rank) {
     TF_RETURN_IF_ERROR(AddZeroBuffer(tf::DT_INT32, absl::MakeSpan(sizes).first(rank), value));

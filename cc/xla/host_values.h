@@ -26,6 +26,8 @@ struct HostValue {
     kVariable,
     // Stands for the input `same_as`.
     kAlias,
+    // Nothing needs it.
+    kAbsent,
   };
 
   Kind kind = kTensor;
@@ -47,7 +49,9 @@ const tf::TensorList* AsList(const tf::Tensor& tensor);
 
 // Leaves room for the list's maximum length. `room` is an earlier result for the same list: its
 // capacity is kept, and so is its element shape if the list does not tell one.
-absl::StatusOr<HostValue> PackList(const tf::TensorList& list, const HostValue* room = nullptr);
+// Refuses a list that would take more than `max_bytes`.
+absl::StatusOr<HostValue> PackList(const tf::TensorList& list, const HostValue* room = nullptr,
+                                   int64_t max_bytes = INT64_MAX);
 
 // The result takes its declared shape and maximum length from `original`, if given. Slots that were
 // never written hold zeros.

@@ -41,7 +41,7 @@ class SelfCompilingKernel : public tf::OpKernel {
       TF_RETURN_IF_ERROR(Pack(inputs, arguments));
       TF_ASSIGN_OR_RETURN(const std::shared_ptr<const Program> program, ProgramFor(arguments));
       TF_ASSIGN_OR_RETURN(results, program->Run(arguments, context));
-      if (!node_->resizes_lists || results[num_outputs()].buffers[0].scalar<int32_t>()() > 0) break;
+      if (!node_->grows_lists || results[num_outputs()].buffers[0].scalar<int32_t>()() > 0) break;
       TF_RETURN_IF_ERROR(MakeRoom(inputs, arguments, results));
     }
     for (int i = 0; i < num_outputs(); ++i) {
@@ -98,11 +98,14 @@ class SelfCompilingKernel : public tf::OpKernel {
     }
     auto body = [this](Tracer& tracer, const Construct& construct,
                        Values inputs) -> absl::StatusOr<Values> {
-      if (node_->resizes_lists) {
+      if (node_->grows_lists) {
         tracer.fuel = tracer.NewHiddenVariable(xla::ConstantR0<int32_t>(tracer.builder(), 1));
-        tracer.lowering.exact_list_lengths = absl::c_any_of(inputs, IsList);
       }
+      tracer.lowering.exact_list_lengths = absl::c_any_of(inputs, IsList);
       TF_ASSIGN_OR_RETURN(Values outputs, tracer.Lower(def(), construct, std::move(inputs)));
+      for (int i = 0; i < num_outputs(); ++i) {
+        outputs[i] = OrFiller(outputs[i], output_type(i), tracer.builder());
+      }
       if (tracer.fuel != nullptr) outputs.push_back(MakeValue(tracer.fuel->value(), tf::DT_INT32));
       return outputs;
     };

@@ -1,5 +1,6 @@
 // Fills the gaps in TensorFlow's XLA kernels for lists and indexing: lists of lists, blank lists,
 // true lengths, and code that indexes an empty tensor but never runs.
+#include "cc/xla/growth.h"
 #include "cc/xla/tracer.h"
 #include "tensorflow/compiler/tf2xla/kernels/tensor_list_utils.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
@@ -34,13 +35,6 @@ std::optional<xla::Shape> DeclaredElement(const tf::Node& node, const Values& in
   return is_known ? std::optional(shape) : std::nullopt;
 }
 
-// Gradients size a new list by the length of another. That must be a constant: the capacity.
-bool SizesAnotherList(const tf::Node& length) {
-  return absl::c_any_of(length.out_nodes(), [](const tf::Node* user) {
-    return user->type_string() == "TensorListReserve";
-  });
-}
-
 Value WithoutSpareRoom(const Value& value) {
   const xla::XlaOp list = value.handle();
   const xla::Shape shape = ShapeOf(list);
@@ -52,37 +46,6 @@ Value WithoutSpareRoom(const Value& value) {
   const xla::XlaOp used = known ? xla::SliceInDim(buffer, 0, known->scalar<int32_t>()(), 1, 0)
                                 : xla::SetDimensionSize(buffer, length, 0);
   return Value::TensorList(xla::Tuple(list.builder(), {used, length}));
-}
-
-// PushBack, or SetItem.
-MaybeValues LowerWrite(Tracer& tracer, const tf::Node& node, const Values& inputs) {
-  const Value& element = inputs.back();
-  xla::XlaOp list = inputs[0].handle(), item = tracer.AsOp(element);
-  if (!ShapeOf(list).IsTuple()) list = FillBlankList(list, ShapeOf(item));
-  TF_RETURN_IF_ERROR(tracer.builder()->first_error());
-  const xla::Shape shape = ShapeOf(list);
-  if (IsList(element) && !ShapeOf(item).IsTuple()) item = Widen(item, ElementShape(shape));
-  if (!xla::ShapeUtil::Compatible(ElementShape(shape), ShapeOf(item))) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "Under XLA all elements of a list must have one shape, but ",
-        Describe(ShapeOf(item), IsList(element)), " is written to ", Describe(shape, true)));
-  }
-
-  const bool pushes = inputs.size() == 2, grows = GrowsList(node.def());
-  const xla::XlaOp length = ListLength(list), index = pushes ? length : tracer.AsOp(inputs[1]);
-  const xla::XlaOp capacity = xla::ConstantR0<int32_t>(tracer.builder(), ListCapacity(shape));
-  if (grows) tracer.Require(xla::Lt(index, capacity));
-  if (ListCapacity(shape) > 0) {
-    TF_RETURN_IF_ERROR(
-        tf::ExecuteTensorListPushBack(WithListLength(list, index), item, IsList(element), &list));
-  } else if (grows && !pushes && !tracer.is_dead && tracer.fuel == nullptr) {
-    return absl::InvalidArgumentError(
-        "Under XLA a TensorArray cannot grow without a bound. Give it a `size`, or give the loop "
-        "a constant `maximum_iterations`.");
-  }
-  const xla::XlaOp end = index + xla::One(tracer.builder(), xla::S32);
-  return Values{Value::TensorList(
-      WithListLength(list, pushes ? end : (grows ? xla::Max(length, end) : length)))};
 }
 
 // PopBack, or GetItem.
@@ -122,11 +85,50 @@ int64_t IndexedAxis(const tf::Node& node, const Values& inputs) {
 
 }  // namespace
 
+absl::StatusOr<Values> LowerListWrite(Tracer& tracer, const tf::NodeDef& node,
+                                      const Values& inputs) {
+  const Value& element = inputs.back();
+  xla::XlaOp list = inputs[0].handle(), item = tracer.AsOp(element);
+  if (!ShapeOf(list).IsTuple()) list = FillBlankList(list, ShapeOf(item));
+  TF_RETURN_IF_ERROR(tracer.builder()->first_error());
+  const xla::Shape shape = ShapeOf(list);
+  if (IsList(element) && !ShapeOf(item).IsTuple()) item = Widen(item, ElementShape(shape));
+  if (!xla::ShapeUtil::Compatible(ElementShape(shape), ShapeOf(item))) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "Under XLA all elements of a list must have one shape, but ",
+        Describe(ShapeOf(item), IsList(element)), " is written to ", Describe(shape, true)));
+  }
+
+  const bool pushes = inputs.size() == 2, resizes = IsResizingWrite(node);
+  if (resizes) list = WithRoomFor(tracer, list, inputs[1]);
+  const xla::XlaOp length = ListLength(list), index = pushes ? length : tracer.AsOp(inputs[1]);
+  const xla::XlaOp end = index + xla::One(tracer.builder(), xla::S32);
+  const int64_t capacity = ListCapacity(ShapeOf(list));
+  const xla::XlaOp room = xla::ConstantR0<int32_t>(tracer.builder(), capacity);
+  if (pushes || resizes) tracer.Require(xla::Le(end, room));
+  if (resizes && ShapeOf(list).tuple_shapes(0).is_dynamic_dimension(0)) {
+    const xla::XlaOp rows = xla::GetDimensionSize(xla::GetTupleElement(list, 0), 0);
+    list = MapListParts(list, [&](xla::XlaOp part) {
+      return xla::SetDimensionSize(part, xla::Min(xla::Max(rows, end), room), 0);
+    });
+  }
+  if (capacity > 0) {
+    TF_RETURN_IF_ERROR(
+        tf::ExecuteTensorListPushBack(WithListLength(list, index), item, IsList(element), &list));
+  } else if (resizes && !tracer.is_dead && !tracer.lowering.exact_list_lengths) {
+    return absl::InvalidArgumentError(
+        "Under XLA a TensorArray cannot grow without a bound. Give it a `size`, or give the loop "
+        "a constant `maximum_iterations`.");
+  }
+  return Values{Value::TensorList(
+      WithListLength(list, pushes ? end : (resizes ? xla::Max(length, end) : length)))};
+}
+
 absl::StatusOr<std::optional<Values>> LowerListOrIndexOp(Tracer& tracer, const tf::Node& node,
                                                          Values& inputs) {
   const std::string& op = node.type_string();
   if (op == "TensorListReserve") {
-    TF_ASSIGN_OR_RETURN(const Values outputs, tracer.RunKernel(node, inputs));
+    TF_ASSIGN_OR_RETURN(const Values outputs, tracer.RunKernel(node.def(), inputs));
     const xla::XlaOp list = outputs[0].handle();
     if (ShapeOf(list).IsTuple()) return outputs;
     return Values{Value::TensorList(xla::ConvertElementType(list, kReservedBlank))};
@@ -144,7 +146,7 @@ absl::StatusOr<std::optional<Values>> LowerListOrIndexOp(Tracer& tracer, const t
     return std::nullopt;
   }
   if (op == "TensorListSetItem" || op == "TensorListPushBack") {
-    return LowerWrite(tracer, node, inputs);
+    return LowerListWrite(tracer, node.def(), inputs);
   }
   if (op == "TensorListLength" && tracer.lowering.exact_list_lengths && !SizesAnotherList(node)) {
     return Values{MakeValue(ListLength(inputs[0].handle()), tf::DT_INT32)};

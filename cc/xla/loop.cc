@@ -3,6 +3,7 @@
 // XLA needs the state to have one shape throughout, so the body is traced until nothing changes:
 // blank lists and resources get their shapes, and dimensions that turn out dynamic become so on
 // entry. Invariant constants are not part of the state.
+#include "cc/xla/growth.h"
 #include "cc/xla/region.h"
 #include "xla/hlo/builder/lib/constants.h"
 
@@ -25,7 +26,10 @@ class Loop {
     }
     if (max_trips_.valid()) countdown_ = Append(max_trips_, tf::DT_INT32);
     TF_RETURN_IF_ERROR(tracer_.builder()->first_error());
-    never_runs_ = absl::c_any_of(inputs_, IsEmpty) && ProveNeverRuns();
+    never_runs_ = absl::c_any_of(inputs_, IsEmpty) && StopsAfter(tracer_, construct_, inputs_, 0);
+    if (tracer_.enlarges_lists && absl::c_any_of(state_, IsList)) {
+      TF_RETURN_IF_ERROR(ReserveRoomForGrowth(tracer_, construct_, inputs_, state_));
+    }
 
     std::vector<xla::Shape>& settled = tracer_.lowering.settled_shapes[{&body(), Signature()}];
     for (int i = 0; i < settled.size(); ++i) {
@@ -49,7 +53,9 @@ class Loop {
   tf::DataType Type(int i) const { return state_[i].dtype(); }
 
   bool IsCarried(int i) const {
-    return i >= inputs_.size() || (!IsResource(inputs_[i]) && construct_.ForwardedInput(i) != i);
+    if (i >= inputs_.size()) return true;
+    return !IsResource(inputs_[i]) && !IsPlaceholder(inputs_[i]) &&
+           construct_.ForwardedInput(i) != i;
   }
 
   static bool IsEmpty(const Value& value) {
@@ -69,7 +75,7 @@ class Loop {
     for (const Value& value : state_) {
       if (IsResource(value)) {
         absl::StrAppend(&text, value.resource()->shape().DebugString());
-      } else if (!IsConstant(value)) {
+      } else if (!IsConstant(value) && !IsPlaceholder(value)) {
         absl::StrAppend(&text, ShapeOf(value.handle()).ToString());
       }
       for (const auto& known : {value.constant_value(), value.value_bound()}) {
@@ -84,21 +90,12 @@ class Loop {
     return tracer.AsPredicate(results[0], construct_);
   }
 
-  bool ProveNeverRuns() {
-    Values initial;
-    for (const Value& input : inputs_) initial.push_back(Sharpen(tracer_, input, Demand::kNone));
-    const Boundary boundary(tracer_, initial);
-    Region region(boundary, condition());
-    const absl::StatusOr<xla::XlaOp> runs = Test(region.tracer, region.arguments);
-    const auto known = runs.ok() ? Resolve(MakeValue(*runs, tf::DT_BOOL)) : std::nullopt;
-    return known && !known->scalar<bool>()();
-  }
-
   // Nothing if the state had to change, so that another attempt is needed.
   absl::StatusOr<std::optional<Values>> TryToBuild() {
     const Boundary boundary(tracer_, state_);
     Region step(boundary, body());
     step.tracer.in_loop = true;
+    step.tracer.enlarges_lists = false;
     step.tracer.is_dead |= never_runs_;
     TF_ASSIGN_OR_RETURN(const Values next, TraceStep(step));
     TF_ASSIGN_OR_RETURN(const bool published, step.PublishNewResources());

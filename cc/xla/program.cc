@@ -6,6 +6,7 @@
 #include "tensorflow/compiler/tf2xla/type_util.h"
 #include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/framework/resource_var.h"
+#include "tensorflow/core/framework/tensor_util.h"
 #include "xla/client/client_library.h"
 #include "xla/service/platform_util.h"
 #include "xla/stream_executor/integrations/tf_allocator_adapter.h"
@@ -38,6 +39,10 @@ absl::Span<const xla::Shape> Arrays(const HostValue& value) {
   return absl::MakeSpan(&value.shape, has_one ? 1 : 0);
 }
 
+bool IsConstantVariable(const Standalone& node, int index, const HostValue& input) {
+  return input.kind == HostValue::kVariable && node.is_constant[index] && !input.buffers.empty();
+}
+
 absl::StatusOr<Values> DeclareInputs(Tracer& tracer, absl::Span<const HostValue> inputs,
                                      std::vector<const xla::Shape*>& parameters) {
   xla::XlaBuilder* builder = tracer.builder();
@@ -59,6 +64,9 @@ absl::StatusOr<Values> DeclareInputs(Tracer& tracer, absl::Span<const HostValue>
         values.push_back(Value::TensorList(arrays.empty() ? ZerosOf(builder, input.shape)
                                                           : xla::Tuple(builder, arrays)));
         break;
+      case HostValue::kAbsent:
+        values.emplace_back();
+        break;
       case HostValue::kAlias:
         values.push_back(Value(values[input.same_as]));
         break;
@@ -66,7 +74,8 @@ absl::StatusOr<Values> DeclareInputs(Tracer& tracer, absl::Span<const HostValue>
         values.push_back(
             Value::Resource(tracer.context().AddResource(std::make_unique<tf::XlaResource>(
                 tf::XlaResource::kVariable, values.size(), absl::StrCat("input ", values.size()),
-                input.type, arrays.empty() ? tf::TensorShape() : input.buffers[0].shape(),
+                input.type,
+                arrays.empty() ? tf::TensorShape() : tf::TensorShape(input.shape.dimensions()),
                 arrays.empty() ? xla::XlaOp() : arrays[0], -1, std::set<std::string>(), false))));
         break;
     }
@@ -75,6 +84,7 @@ absl::StatusOr<Values> DeclareInputs(Tracer& tracer, absl::Span<const HostValue>
 }
 
 absl::StatusOr<HostValue> DeclareResult(const Value& value, std::vector<xla::XlaOp>& arrays) {
+  if (IsPlaceholder(value)) return HostValue{HostValue::kAbsent};
   if (IsConstant(value)) return PackTensor(*value.constant_value(), HostValue::kConstant);
   if (IsResource(value)) {
     const int input = value.resource()->arg_num();
@@ -122,9 +132,7 @@ absl::StatusOr<std::shared_ptr<const Standalone>> Standalone::Create(
   const tf::OpDef* op;
   TF_RETURN_IF_ERROR(library.LookUpOpDef(node.op(), &op));
   TF_RETURN_IF_ERROR(tf::InOutTypesForNode(node, *op, &result->input_types, &result->output_types));
-  tf::GraphDef graph;
-  *graph.add_node() = node;
-  result->library_.emplace(library.ReachableDefinitions(graph));
+  result->library_.emplace(FunctionsOf(node, library));
 
   tf::XlaOpRegistry::RegisterCompilationKernels();
   TF_ASSIGN_OR_RETURN(se::Platform * host, xla::PlatformUtil::GetPlatform("cpu"));
@@ -151,8 +159,15 @@ absl::StatusOr<std::shared_ptr<const Standalone>> Standalone::Create(
     result->forwarded.push_back(construct->ForwardedInput(i));
   }
   result->is_loop = construct->kind == Construct::kWhile;
-  result->resizes_lists = lowering.functions.resizes_lists();
+  result->grows_lists = AnyReachableNode(node, library, GrowsList);
   return result;
+}
+
+tf::FunctionLibraryDefinition FunctionsOf(const tf::NodeDef& node,
+                                          const tf::FunctionLibraryDefinition& library) {
+  tf::GraphDef graph;
+  *graph.add_node() = node;
+  return library.ReachableDefinitions(graph);
 }
 
 absl::StatusOr<LockedVariables> LockedVariables::Acquire(const Standalone& node,
@@ -203,9 +218,9 @@ void LockedVariables::Assign(absl::Span<const HostValue> results) {
   }
 }
 
-absl::StatusOr<std::shared_ptr<const Program>> Program::Compile(const Standalone& node,
-                                                                absl::Span<const HostValue> inputs,
-                                                                const Body& body) {
+absl::StatusOr<std::shared_ptr<const Program>> Program::Compile(
+    const Standalone& node, absl::Span<const HostValue> inputs, const Body& body,
+    xla::ExecutableBuildOptions options) {
   tf::XlaCompiler compiler(node.options_);
   Lowering lowering(&compiler);
   TF_ASSIGN_OR_RETURN(
@@ -215,9 +230,8 @@ absl::StatusOr<std::shared_ptr<const Program>> Program::Compile(const Standalone
   Tracer tracer(lowering, &builder, nullptr);
   std::vector<const xla::Shape*> parameters;
   TF_ASSIGN_OR_RETURN(Values arguments, DeclareInputs(tracer, inputs, parameters));
-  for (int i = 0; i < node.is_constant.size(); ++i) {
-    if (inputs[i].kind == HostValue::kVariable && node.is_constant[i] &&
-        !inputs[i].buffers.empty()) {
+  for (int i = 0; i < inputs.size(); ++i) {
+    if (IsConstantVariable(node, i, inputs[i])) {
       arguments[i] = Value::ConstantResource(inputs[i].buffers[0], arguments[i].resource());
     }
   }
@@ -243,7 +257,6 @@ absl::StatusOr<std::shared_ptr<const Program>> Program::Compile(const Standalone
         {HostValue::kVariable, variable.type(), {}, ShapeOf(variable.value()), i});
   }
   const xla::XlaOp root = xla::Tuple(&builder, arrays);
-  xla::ExecutableBuildOptions options;
   options.set_result_layout(xla::LayoutUtil::GetWithDefaultLayout(ShapeOf(root)));
   TF_ASSIGN_OR_RETURN(const xla::XlaComputation computation, builder.Build(root));
   program->client_ = static_cast<xla::LocalClient*>(node.options_.client);
@@ -283,8 +296,8 @@ absl::StatusOr<std::vector<HostValue>> Program::Run(absl::Span<const HostValue> 
 }
 
 absl::StatusOr<HostValue> PackInput(const Standalone& node, int index, const tf::Tensor& input,
-                                    const HostValue* room) {
-  if (const tf::TensorList* list = AsList(input)) return PackList(*list, room);
+                                    const HostValue* room, int64_t max_list_bytes) {
+  if (const tf::TensorList* list = AsList(input)) return PackList(*list, room, max_list_bytes);
   if (input.dtype() == tf::DT_VARIANT) {
     return absl::InvalidArgumentError(
         absl::StrCat("The only variants that XLA takes are lists, but input ", index, " is ",
@@ -300,12 +313,22 @@ absl::StatusOr<tf::Tensor> UnpackOutput(const Standalone& node, int index, const
   return UnpackList(value, node.is_loop ? AsList(inputs[index]) : nullptr);
 }
 
+std::vector<HostValue> ForCompilation(const Standalone& node, std::vector<HostValue> inputs) {
+  for (int i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].kind == HostValue::kConstant || IsConstantVariable(node, i, inputs[i])) {
+      inputs[i].buffers[0] = tf::tensor::DeepCopy(inputs[i].buffers[0]);
+    } else {
+      inputs[i].buffers.clear();
+    }
+  }
+  return inputs;
+}
+
 std::string KeyOf(const Standalone& node, absl::Span<const HostValue> inputs) {
   std::string key;
   for (int i = 0; i < inputs.size(); ++i) {
     inputs[i].AppendKey(key);
-    if (inputs[i].kind == HostValue::kVariable && node.is_constant[i] &&
-        !inputs[i].buffers.empty()) {
+    if (IsConstantVariable(node, i, inputs[i])) {
       absl::StrAppend(&key, inputs[i].buffers[0].tensor_data());
     }
   }

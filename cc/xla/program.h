@@ -26,7 +26,7 @@ class Standalone {
   // Per output: the input that it equals, or -1.
   std::vector<int> forwarded;
   bool is_loop;
-  bool resizes_lists;
+  bool grows_lists;
 
  private:
   friend class Program;
@@ -34,6 +34,9 @@ class Standalone {
   tf::XlaCompiler::Options options_;
   std::optional<tf::FunctionLibraryDefinition> library_;
 };
+
+tf::FunctionLibraryDefinition FunctionsOf(const tf::NodeDef& node,
+                                          const tf::FunctionLibraryDefinition& library);
 
 // The variables among a node's inputs, locked for as long as this object lives.
 class LockedVariables {
@@ -55,9 +58,9 @@ class Program {
  public:
   using Body = std::function<absl::StatusOr<Values>(Tracer&, const Construct&, Values inputs)>;
 
-  static absl::StatusOr<std::shared_ptr<const Program>> Compile(const Standalone& node,
-                                                                absl::Span<const HostValue> inputs,
-                                                                const Body& body);
+  static absl::StatusOr<std::shared_ptr<const Program>> Compile(
+      const Standalone& node, absl::Span<const HostValue> inputs, const Body& body,
+      xla::ExecutableBuildOptions options = {});
 
   // The results of the body, then each variable that changed, with its input's index in `same_as`.
   absl::StatusOr<std::vector<HostValue>> Run(absl::Span<const HostValue> inputs,
@@ -69,11 +72,14 @@ class Program {
   std::vector<HostValue> results_;
 };
 
-// Any input but a resource. `room` is as for `PackList`.
+// Any input but a resource. The last two arguments are as for `PackList`.
 absl::StatusOr<HostValue> PackInput(const Standalone& node, int index, const tf::Tensor& input,
-                                    const HostValue* room = nullptr);
+                                    const HostValue* room = nullptr,
+                                    int64_t max_list_bytes = INT64_MAX);
 absl::StatusOr<tf::Tensor> UnpackOutput(const Standalone& node, int index, const HostValue& value,
                                         absl::Span<const tf::Tensor> inputs);
+// `inputs` without the data that compiling does not read, and with copies of the data that it does.
+std::vector<HostValue> ForCompilation(const Standalone& node, std::vector<HostValue> inputs);
 // Equal for two sets of inputs if the same program takes both.
 std::string KeyOf(const Standalone& node, absl::Span<const HostValue> inputs);
 

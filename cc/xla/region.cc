@@ -63,7 +63,7 @@ Boundary::Boundary(Tracer& outer, Values values) : outer(outer), inputs(std::mov
       for (const auto& [source, gradient] : inputs[i].resource()->tensor_array_gradients()) {
         add(gradient.get());
       }
-    } else if (!IsConstant(inputs[i])) {
+    } else if (!IsConstant(inputs[i]) && !IsPlaceholder(inputs[i])) {
       passed.push_back(i);
     }
   }
@@ -121,6 +121,7 @@ Region::Region(const Boundary& boundary, const Function& function)
   }
   if (outer.token != nullptr) tracer.token = Inner(outer.token);
   if (outer.fuel != nullptr) tracer.fuel = Inner(outer.fuel);
+  tracer.enlarges_lists = outer.enlarges_lists;
   tracer.in_loop = outer.in_loop;
   tracer.is_conditional = true;
   tracer.is_dead = outer.is_dead;

@@ -1,6 +1,8 @@
 // Plugs the lowering into TensorFlow's compiler, whether or not XLA has run before the import.
 // Graphs without Sluice ops compile exactly as they did.
 #include "absl/cleanup/cleanup.h"
+#include "cc/ops/op_names.h"
+#include "cc/xla/growth.h"
 #include "cc/xla/tracer.h"
 #include "tensorflow/compiler/jit/defs.h"
 #include "tensorflow/compiler/jit/xla_kernel_creator.h"
@@ -10,6 +12,45 @@
 namespace sluice::jit {
 namespace {
 
+const char* const kDevices[] = {tf::DEVICE_CPU_XLA_JIT, tf::DEVICE_GPU_XLA_JIT};
+constexpr char kResizingLabel[] = "sluice_resizing";
+
+Values InputsOf(tf::XlaOpKernelContext* context) {
+  Values inputs;
+  for (int i = 0; i < context->num_inputs(); ++i) inputs.push_back(context->InputExpression(i));
+  return inputs;
+}
+
+// TensorFlow's kernel drops a write beyond the end of a TensorArray with `dynamic_size`. Before or
+// after one of our loops, that would leave a hole among the rows that the loop wrote.
+class ResizingWriteKernel : public tf::XlaOpKernel {
+ public:
+  using XlaOpKernel::XlaOpKernel;
+
+  void Compile(tf::XlaOpKernelContext* context) override {
+    Lowering lowering(context->compiler());
+    Tracer tracer(lowering, context->op_kernel_context());
+    // The builder is named after the function, with its attributes in brackets.
+    const std::string& name = context->builder()->name();
+    tf::NodeDef call;
+    call.set_op(name.substr(0, name.find('[')));
+    const Values inputs = InputsOf(context);
+    const bool is_ours = ReachesSluiceOp(call, *context->compiler()->options().flib_def);
+    auto lower = [&] { return LowerListWrite(tracer, def(), inputs); };
+    OP_REQUIRES_VALUE(
+        const Values outputs, context,
+        is_ours ? LowerWithGrowth(tracer, lower) : tracer.RunKernel(Unlabelled(), inputs));
+    context->SetOutputExpression(0, outputs[0]);
+  }
+
+ private:
+  tf::NodeDef Unlabelled() const {
+    tf::NodeDef node = def();
+    node.mutable_attr()->erase("_kernel");
+    return node;
+  }
+};
+
 class ControlFlowKernel : public tf::XlaOpKernel {
  public:
   using XlaOpKernel::XlaOpKernel;
@@ -18,16 +59,21 @@ class ControlFlowKernel : public tf::XlaOpKernel {
     Lowering lowering(context->compiler());
     OP_REQUIRES_VALUE(const std::optional<Construct> construct, context,
                       lowering.functions.ConstructOf(def(), input_types(), output_types()));
-    Values inputs;
-    for (int i = 0; i < num_inputs(); ++i) inputs.push_back(context->InputExpression(i));
+    const Values inputs = InputsOf(context);
     Tracer tracer(lowering, context->op_kernel_context());
-    OP_REQUIRES_VALUE(const Values outputs, context, tracer.Lower(def(), *construct, inputs));
-    for (int i = 0; i < num_outputs(); ++i) context->SetOutputExpression(i, outputs[i]);
+    auto lower = [&] { return tracer.Lower(def(), *construct, inputs); };
+    OP_REQUIRES_VALUE(
+        const Values outputs, context,
+        lowering.functions.has_resizing_writes() ? LowerWithGrowth(tracer, lower) : lower());
+    for (int i = 0; i < num_outputs(); ++i) {
+      context->SetOutputExpression(i, OrFiller(outputs[i], output_type(i), context->builder()));
+    }
   }
 };
 
-tf::OpKernel* NewControlFlowKernel(tf::OpKernelConstruction* construction) {
-  return new ControlFlowKernel(construction);
+template <typename Kernel>
+tf::OpKernel* NewKernel(tf::OpKernelConstruction* construction) {
+  return new Kernel(construction);
 }
 
 // Steps in where TensorFlow's search for compile-time constants would have to look inside our ops.
@@ -37,15 +83,18 @@ class KernelCreator : public tf::XlaKernelCreator {
 
   bool CanCreateKernel(const tf::FunctionLibraryRuntime& runtime,
                        const Properties& node) const override {
-    return XlaKernelCreator::CanCreateKernel(runtime, node) ||
-           EnclosesOurs(runtime, node->node_def);
+    return XlaKernelCreator::CanCreateKernel(runtime, node) || Replaces(runtime, node->node_def);
   }
 
   absl::Status CreateKernel(tf::FunctionLibraryRuntime* runtime, const Properties& node,
                             std::unique_ptr<tf::OpKernel>* kernel) const override {
     if (!XlaKernelCreator::CanCreateKernel(*runtime, node)) {
       tf::NodeDef ours = node->node_def;
-      ours.set_op(absl::StrCat("Sluice", ours.op()));
+      if (IsResizingWrite(ours)) {
+        tf::AddNodeAttr("_kernel", kResizingLabel, &ours);
+      } else {
+        ours.set_op(absl::StrCat(kOpPrefix, ours.op()));
+      }
       tf::Device* device = runtime->device();
       absl::Status status;
       *kernel =
@@ -65,11 +114,12 @@ class KernelCreator : public tf::XlaKernelCreator {
   }
 
  private:
-  // A stock If or While would hand our ops variables where they need constants.
-  static bool EnclosesOurs(const tf::FunctionLibraryRuntime& runtime, const tf::NodeDef& node) {
-    return ControlFlowKind(node.op()) && !absl::StartsWith(node.op(), "Sluice") &&
-           tf::XlaOpRegistry::IsCompilationDevice(runtime.device()->device_type()) &&
-           ReachesSluiceOp(node, *runtime.GetFunctionLibraryDefinition());
+  static bool Replaces(const tf::FunctionLibraryRuntime& runtime, const tf::NodeDef& node) {
+    if (!absl::c_linear_search(kDevices, runtime.device()->device_type())) return false;
+    // A stock If or While would hand our ops variables where they need constants.
+    return IsResizingWrite(node) ||
+           (ControlFlowKind(node.op()) && !IsSluiceOp(node.op()) &&
+            ReachesSluiceOp(node, *runtime.GetFunctionLibraryDefinition()));
   }
 
   // Leaves the answer in the cache that TensorFlow consults before its own search.
@@ -124,16 +174,21 @@ REGISTER_OPTIMIZATION(tf::OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 9, Ke
        {"SluiceIf", "SluiceStatelessIf", "SluiceXlaIf", "SluiceCase", "SluiceStatelessCase",
         "SluiceWhile", "SluiceStatelessWhile", "SluiceXlaWhile"}) {
     // XLA's own registry creates kernels only once per process.
-    for (const char* device : {tf::DEVICE_CPU_XLA_JIT, tf::DEVICE_GPU_XLA_JIT}) {
+    for (const char* device : kDevices) {
       tf::kernel_factory::OpKernelRegistrar(tf::KernelDefBuilder(op).Device(device).Build(),
-                                            "ControlFlowKernel", NewControlFlowKernel);
+                                            "ControlFlowKernel", NewKernel<ControlFlowKernel>);
     }
     // Adds no kernel. It stops the stock search for constants, where that still runs, from
     // concluding that a constant output makes every input constant.
     tf::XlaOpRegistrar(tf::XlaOpRegistrationBuilder::Name(op)
                            .Device(absl::Span<const absl::string_view>())
                            .IsMetadataOp()
-                           .Build(NewControlFlowKernel));
+                           .Build(NewKernel<ControlFlowKernel>));
+  }
+  for (const char* device : kDevices) {
+    tf::kernel_factory::OpKernelRegistrar(
+        tf::KernelDefBuilder("TensorListSetItem").Device(device).Label(kResizingLabel).Build(),
+        "ResizingWriteKernel", NewKernel<ResizingWriteKernel>);
   }
   tf::RegisterDefaultCustomKernelCreator(new KernelCreator);
   return true;

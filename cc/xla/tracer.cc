@@ -3,7 +3,9 @@
 #include <atomic>
 
 #include "absl/cleanup/cleanup.h"
+#include "cc/xla/indexing.h"
 #include "tensorflow/compiler/tf2xla/side_effect_util.h"
+#include "tensorflow/core/common_runtime/executor.h"
 #include "tensorflow/core/common_runtime/single_threaded_cpu_device.h"
 #include "xla/hlo/builder/lib/arithmetic.h"
 #include "xla/hlo/builder/lib/constants.h"
@@ -44,6 +46,18 @@ bool IsFoldable(const tf::Node& node, const Values& inputs) {
          absl::c_none_of(node.output_types(), [](tf::DataType type) {
            return type == tf::DT_VARIANT || type == tf::DT_RESOURCE;
          });
+}
+
+// One constant operand can decide a predicate, such as a loop's `i < limit and not converged`.
+std::optional<Value> ShortCircuit(const tf::Node& node, const Values& inputs) {
+  const bool is_or = node.type_string() == "LogicalOr";
+  if (!is_or && node.type_string() != "LogicalAnd") return std::nullopt;
+  const Value decisive = Value::Constant(tf::Tensor(is_or));
+  for (int i : {0, 1}) {
+    const absl::StatusOr<tf::TensorShape> other = inputs[1 - i].GetShape();
+    if (SameConstant(inputs[i], decisive) && other.ok() && other->dims() == 0) return decisive;
+  }
+  return std::nullopt;
 }
 
 bool IsSmall(const Value& value) {
@@ -164,8 +178,11 @@ absl::StatusOr<Values> Tracer::RunNodes(const Function& function, const Values& 
       outputs[node->id()] = std::move(inputs);
     } else if (auto it = function.constructs.find(node); it != function.constructs.end()) {
       TF_ASSIGN_OR_RETURN(outputs[node->id()], Lower(node->def(), it->second, std::move(inputs)));
+    } else if (absl::c_any_of(inputs, IsPlaceholder)) {
+      outputs[node->id()].resize(node->num_outputs());
     } else {
-      absl::StatusOr<Values> lowered = LowerOp(*node, inputs);
+      absl::StatusOr<Values> lowered =
+          lowering.lower_op ? lowering.lower_op(*this, *node, inputs) : LowerOp(*node, inputs);
       const absl::Status status = lowered.ok() ? builder()->first_error() : lowered.status();
       if (!status.ok()) return AtNode(status, *node);
       outputs[node->id()] = *std::move(lowered);
@@ -176,8 +193,8 @@ absl::StatusOr<Values> Tracer::RunNodes(const Function& function, const Values& 
 
 absl::StatusOr<Values> Tracer::Lower(const tf::NodeDef& node, const Construct& construct,
                                      Values inputs) {
-  if (construct.kind != Construct::kCall && absl::c_any_of(inputs, IsPlaceholder)) {
-    return absl::InvalidArgumentError(absl::StrCat("The ", construct.label, " reads a FakeParam"));
+  if (construct.selectors() > 0 && IsPlaceholder(inputs[0])) {
+    return Values(construct.functions[0]->body->ret_types.size());
   }
   const std::vector<std::string> earlier_effects = EarlierEffects(node);
   if (!earlier_effects.empty()) {
@@ -197,8 +214,7 @@ absl::StatusOr<Values> Tracer::Lower(const tf::NodeDef& node, const Construct& c
 }
 
 absl::StatusOr<Values> Tracer::LowerOp(const tf::Node& node, const Values& inputs) {
-  if (absl::c_any_of(inputs, IsPlaceholder)) return absl::InvalidArgumentError("Read a FakeParam");
-  if (lowering.inspect) TF_RETURN_IF_ERROR(lowering.inspect(*this, node, inputs));
+  if (std::optional<Value> decided = ShortCircuit(node, inputs)) return Values{*decided};
   const bool is_foldable = IsFoldable(node, inputs);
   const tf::DeviceType& device = lowering.compiler->options().device_type;
   if (!tf::KernelDefAvailable(device, node.def())) {
@@ -210,7 +226,9 @@ absl::StatusOr<Values> Tracer::LowerOp(const tf::Node& node, const Values& input
   Values ready = inputs;
   TF_ASSIGN_OR_RETURN(std::optional<Values> special, LowerListOrIndexOp(*this, node, ready));
   if (special) return *std::move(special);
-  TF_ASSIGN_OR_RETURN(Values outputs, RunKernel(node, ready));
+  const std::optional<Indexing> indexing = Indexing::Of(node, ready);
+  TF_ASSIGN_OR_RETURN(Values outputs, indexing ? LowerIndexing(*this, node, *indexing, ready)
+                                               : RunKernel(node.def(), ready));
   if (absl::c_all_of(outputs, IsConstant)) return outputs;
   if (is_foldable && absl::c_all_of(outputs, IsSmall)) {
     return FoldOnHost(node, inputs).value_or(outputs);
@@ -223,10 +241,14 @@ absl::StatusOr<Values> Tracer::LowerOp(const tf::Node& node, const Values& input
   return outputs;
 }
 
-absl::StatusOr<Values> Tracer::RunKernel(const tf::Node& node, const Values& inputs) {
+absl::StatusOr<Values> Tracer::RunKernel(const tf::NodeDef& node, const Values& inputs) {
   tf::FunctionLibraryRuntime* runtime = lowering.compiler->flib_runtime();
+  std::shared_ptr<const tf::NodeProperties> properties;
+  TF_RETURN_IF_ERROR(
+      tf::NodeProperties::CreateFromNodeDef(node, tf::OpRegistry::Global(), &properties));
   tf::OpKernel* created;
-  TF_RETURN_IF_ERROR(runtime->CreateKernel(node.properties(), &created));
+  TF_RETURN_IF_ERROR(tf::CreateNonCachedKernel(runtime->device(), runtime, properties,
+                                               runtime->graph_def_version(), &created));
   const std::unique_ptr<tf::OpKernel> kernel(created);
   std::vector<tf::Tensor> tensors;
   for (const Value& input : inputs) {
@@ -264,7 +286,8 @@ xla::XlaOp Tracer::AsOp(const Value& value) { return value.AsXlaOp(builder()); }
 void Tracer::Require(xla::XlaOp condition) {
   if (fuel == nullptr) return;
   const xla::XlaOp fails = xla::Any(xla::Not(condition));
-  fuel->SetValue(xla::Select(fails, xla::Zero(builder(), xla::S32), fuel->value())).IgnoreError();
+  fuel->SetValue(xla::Select(fails, xla::ConstantR0(builder(), kFault), fuel->value()))
+      .IgnoreError();
 }
 
 tf::XlaResource* Tracer::NewHiddenVariable(xla::XlaOp value) {

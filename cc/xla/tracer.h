@@ -20,14 +20,17 @@ namespace sluice::jit {
 
 class Tracer;
 
+// Far below what spending fuel can reach.
+inline constexpr int32_t kFault = -(1 << 30);
+
 // What the tracers of nested computations share.
 struct Lowering {
   explicit Lowering(tf::XlaCompiler* compiler);
 
   tf::XlaCompiler* compiler;
   Functions functions;
-  // Sees each ordinary op before it is lowered, and may refuse it or add requirements.
-  std::function<absl::Status(Tracer&, const tf::Node&, const Values& inputs)> inspect;
+  // Stands in for `Tracer::LowerOp`, so as to refuse ops or add requirements.
+  absl::StatusOr<Values> (*lower_op)(Tracer&, const tf::Node&, const Values& inputs) = nullptr;
   // Whether lists report their true length. TensorFlow's XLA kernels report the capacity.
   bool exact_list_lengths = false;
   // Whether each iteration of a nested loop spends a unit of fuel.
@@ -46,14 +49,16 @@ class Tracer {
 
   absl::StatusOr<Values> Call(const Function& function, const Values& arguments);
   absl::StatusOr<Values> Lower(const tf::NodeDef& node, const Construct& construct, Values inputs);
+  absl::StatusOr<Values> LowerOp(const tf::Node& node, const Values& inputs);
   // Runs TensorFlow's XLA kernel for `node`.
-  absl::StatusOr<Values> RunKernel(const tf::Node& node, const Values& inputs);
+  absl::StatusOr<Values> RunKernel(const tf::NodeDef& node, const Values& inputs);
 
   // A scalar of any numeric type as a predicate. `owner` is the construct that tests it.
   absl::StatusOr<xla::XlaOp> AsPredicate(const Value& value, const Construct& owner);
   xla::XlaOp AsOp(const Value& value);
 
-  // Empties the fuel unless all of `condition` is true. Does nothing if there is no fuel gauge.
+  // Sets the fuel to `kFault` unless all of `condition` is true. Does nothing if there is no fuel
+  // gauge.
   void Require(xla::XlaOp condition);
   // A variable that only the lowering knows of.
   tf::XlaResource* NewHiddenVariable(xla::XlaOp value);
@@ -64,15 +69,16 @@ class Tracer {
   Lowering& lowering;
   // Orders side effects such as host transfers. Null if there are none.
   tf::XlaResource* token = nullptr;
-  // An int32 gauge, or null. Loops stop when it reaches 0, and the results are then void.
+  // An int32 gauge, or null. Loops stop once it is not positive, and the results are then void.
   tf::XlaResource* fuel = nullptr;
+  // Whether a write beyond the end of a list adds room to it. See growth.h.
+  bool enlarges_lists = false;
   bool in_loop = false;
   // Whether this code might not run, and whether it certainly does not.
   bool is_conditional = false;
   bool is_dead = false;
 
  private:
-  absl::StatusOr<Values> LowerOp(const tf::Node& node, const Values& inputs);
   absl::StatusOr<Values> RunNodes(const Function& function, const Values& arguments);
   absl::StatusOr<xla::XlaOp> JoinTokens(const std::vector<std::string>& nodes);
 
@@ -85,6 +91,10 @@ class Tracer {
 // Otherwise nothing, and `inputs` are made ready for that kernel.
 absl::StatusOr<std::optional<Values>> LowerListOrIndexOp(Tracer& tracer, const tf::Node& node,
                                                          Values& inputs);
+
+// TensorListPushBack, or TensorListSetItem.
+absl::StatusOr<Values> LowerListWrite(Tracer& tracer, const tf::NodeDef& node,
+                                      const Values& inputs);
 
 absl::StatusOr<Values> LowerConditional(Tracer& tracer, const Construct& construct, Values inputs);
 // Given the int32 `max_trips`, the loop also stops after so many, and one more output says how many

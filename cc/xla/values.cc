@@ -39,6 +39,16 @@ Value MakeValue(xla::XlaOp op, tf::DataType type) {
   return type == tf::DT_VARIANT ? Value::TensorList(op) : Value::XlaOp(op, type);
 }
 
+Value OrFiller(const Value& value, tf::DataType type, xla::XlaBuilder* builder) {
+  if (!IsPlaceholder(value)) return value;
+  if (type == tf::DT_VARIANT) {
+    return Value::TensorList(xla::Broadcast(xla::Zero(builder, xla::S32), {0}));
+  }
+  tf::Tensor zero(type, {});
+  if (tf::DataTypeCanUseMemcpy(type)) std::memset(zero.data(), 0, zero.TotalBytes());
+  return Value::Constant(zero);
+}
+
 bool SameConstant(const Value& a, const Value& b) {
   if (!IsConstant(a) || !IsConstant(b)) return false;
   const tf::Tensor x = *a.constant_value(), y = *b.constant_value();
@@ -49,8 +59,19 @@ bool SameConstant(const Value& a, const Value& b) {
 }
 
 std::optional<tf::Tensor> Resolve(const Value& value, xla::ValueInferenceMode mode) {
-  if (IsList(value) || IsResource(value)) return std::nullopt;
+  if (IsList(value) || IsResource(value) || IsPlaceholder(value)) return std::nullopt;
   return value.ResolveConstant(nullptr, false, mode).value_or(std::nullopt);
+}
+
+std::optional<std::vector<int64_t>> KnownIntegers(const Value& value) {
+  const std::optional<tf::Tensor> known = Resolve(value);
+  if (!known) return std::nullopt;
+  std::vector<int64_t> integers;
+  for (int64_t i = 0; i < known->NumElements(); ++i) {
+    integers.push_back(known->dtype() == tf::DT_INT32 ? known->flat<int32_t>()(i)
+                                                      : known->flat<int64_t>()(i));
+  }
+  return integers;
 }
 
 xla::Shape ShapeOf(xla::XlaOp op) { return op.builder()->GetShape(op).value_or(xla::Shape()); }
@@ -145,12 +166,17 @@ xla::XlaOp ListLength(xla::XlaOp list) {
 }
 
 xla::XlaOp WithListLength(xla::XlaOp list, xla::XlaOp length) {
+  return MapListParts(list, [](xla::XlaOp part) { return part; }, length);
+}
+
+xla::XlaOp MapListParts(xla::XlaOp list, absl::FunctionRef<xla::XlaOp(xla::XlaOp)> change,
+                        xla::XlaOp length) {
   const xla::Shape shape = ShapeOf(list);
   std::vector<xla::XlaOp> parts;
   for (int i = 0; shape.IsTuple() && i + 1 < shape.tuple_shapes().size(); ++i) {
-    parts.push_back(xla::GetTupleElement(list, i));
+    parts.push_back(change(xla::GetTupleElement(list, i)));
   }
-  parts.push_back(length);
+  parts.push_back(length.valid() ? length : ListLength(list));
   return xla::Tuple(list.builder(), parts);
 }
 

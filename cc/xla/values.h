@@ -16,7 +16,8 @@ namespace sluice::jit {
 
 namespace tf = tensorflow;
 
-// An invalid value stands for a placeholder result.
+// An invalid value is a placeholder: nothing that matters depends on it. What is computed from a
+// placeholder is another.
 using Value = tf::XlaExpression;
 using Values = std::vector<Value>;
 
@@ -30,11 +31,16 @@ inline bool IsPlaceholder(const Value& value) { return value.kind() == Value::Ki
 
 // A tensor, or a list if `type` is DT_VARIANT.
 Value MakeValue(xla::XlaOp op, tf::DataType type);
+// `value`, or for a placeholder something of that type for code outside the lowering to hold.
+Value OrFiller(const Value& value, tf::DataType type, xla::XlaBuilder* builder);
 bool SameConstant(const Value& a, const Value& b);
 
 // The compile-time value of `value`, or an upper bound on it, where there is one.
 std::optional<tf::Tensor> Resolve(const Value& value,
                                   xla::ValueInferenceMode mode = xla::ValueInferenceMode::kValue);
+
+// `value` must be int32 or int64.
+std::optional<std::vector<int64_t>> KnownIntegers(const Value& value);
 
 // An invalid shape if building `op` failed; its builder then reports why.
 xla::Shape ShapeOf(xla::XlaOp op);
@@ -50,6 +56,9 @@ bool SameShape(const xla::Shape& a, const xla::Shape& b);
 int64_t ListCapacity(const xla::Shape& list);
 xla::XlaOp ListLength(xla::XlaOp list);
 xla::XlaOp WithListLength(xla::XlaOp list, xla::XlaOp length);
+// Applies `change` to the arrays that have one row per element, and sets `length` if given.
+xla::XlaOp MapListParts(xla::XlaOp list, absl::FunctionRef<xla::XlaOp(xla::XlaOp)> change,
+                        xla::XlaOp length = {});
 // Fills a blank list with zeros of the shape `element`, which is a tuple for nested lists.
 xla::XlaOp FillBlankList(xla::XlaOp list, const xla::Shape& element);
 
