@@ -4,10 +4,15 @@
 #include "cc/bindings/graph_edits.h"
 #include "cc/bindings/runtime.h"
 #include "cc/ops/settings.h"
+#include "cc/xla/hot/control.h"
 
 PYBIND11_MODULE(_native, module) {
   module.def("is_enabled", &sluice::IsEnabled);
   module.def("set_enabled", &sluice::SetEnabled);
+  module.def("set_compile_at_once", &sluice::jit::SetCompileAtOnce);
+  // Before the C++ statics that the compiler uses are destroyed.
+  pybind11::module_::import("atexit").attr("register")(
+      pybind11::cpp_function(&sluice::jit::StopBackgroundCompilation));
   sluice::BindGraphEdits(module);
   sluice::BindRuntime(module);
 }
