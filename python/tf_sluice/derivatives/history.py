@@ -66,13 +66,24 @@ class StackedHistory:
             for read in reads
             if loop.options.for_xla and handles[read.inputs[0]] not in written
         )
-        self.needed, used = residuals.choose_residuals(
+        stacks = _stacks(loop, counting)
+        # A state that is stacked as it leaves an iteration is at hand as it enters the next.
+        lagging = [
+            c
+            for c in loop.carries
+            if c.next in stacks and _is_uniform(c) and c.current not in stacks
+        ]
+        needed, used = residuals.choose_residuals(
             backward,
             TensorSet([*loop.inputs(), *steady]),
             [*loop.outer_values(), *steady],
             counting.inductions,
-            TensorSet(_stacks(loop, counting)),
+            TensorSet([*stacks, *(c.current for c in lagging)]),
             loop.options.for_xla,
+        )
+        self._lagging = TensorMap((c.current, c) for c in lagging if c.current in TensorSet(needed))
+        self.needed = list(
+            TensorSet(self._lagging[t].next if t in self._lagging else t for t in needed)
         )
         self._steady = TensorMap((t, handle) for t, handle in steady.items() if t in used)
 
@@ -92,7 +103,15 @@ class StackedHistory:
 
     def restore(self, builder: LoopBuilder, position: tf.Tensor) -> TensorMap[tf.Tensor]:
         read = ((t, rows.read_row(s, position, t)) for t, s in self._stacked.items())
-        return TensorMap([*read, *self._values.items()])
+        values = TensorMap([*read, *self._values.items()])
+        for current, carry in self._lagging.items():
+            earlier = rows.read_row(self._stacked[carry.next], tf.maximum(position - 1, 0), current)
+            values[current] = tf.where(position > 0, earlier, carry.initial)
+        return values
+
+
+def _is_uniform(carry: Carry) -> bool:
+    return carry.current.dtype.is_floating and carry.current.shape.is_fully_defined()
 
 
 def stack(

@@ -139,7 +139,12 @@ def _is_hoistable(op: tf.Operation) -> bool:
 
 def _is_cheap(op: tf.Operation, free: TensorSet) -> bool:
     if op.type in op_kinds.TRANSCENDENTAL:
-        return _estimated_elements(op.outputs[0]) <= _LARGEST_REPEATED_TRANSCENDENTAL
+        # In single precision they cost less than a trip to memory and back.
+        result = op.outputs[0]
+        return (
+            result.dtype == tf.float32
+            or _estimated_elements(result) <= _LARGEST_REPEATED_TRANSCENDENTAL
+        )
     if any(t.dtype == tf.variant and t not in free for t in op.inputs):
         return False  # A second reference to a list would make every write copy it.
     is_lookup = op.type in ("GatherV2", "GatherNd") or rows.row_read(op) is not None
