@@ -8,7 +8,16 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.batching import conds, kinds, list_rules, lists, loops, op_rules, working_set
+from tf_sluice.batching import (
+    closures,
+    conds,
+    kinds,
+    list_rules,
+    lists,
+    loops,
+    op_rules,
+    working_set,
+)
 from tf_sluice.batching.item_types import ItemType, ItemTypes
 from tf_sluice.batching.lanes import Kind, Lanes, Value
 from tf_sluice.ir.block import Block, operations_between
@@ -32,15 +41,22 @@ class Batcher:
     """Batches ops on demand, each at most once, for one set of lanes."""
 
     def __init__(
-        self, shared: Shared, lanes: Lanes, values: Iterable[tuple[tf.Tensor, Value]] = ()
+        self,
+        shared: Shared,
+        lanes: Lanes,
+        values: Iterable[tuple[tf.Tensor, Value]] = (),
+        parent: "Batcher | None" = None,
     ) -> None:
         self.shared = shared
         self.lanes = lanes
         self.values: TensorMap[Value] = TensorMap(values)
+        self.parent = parent
+        shared_values = ((t, value.tensor) for t, value in self.values.items() if not value.kind)
+        self._replay = Replay(shared_values, has_run=lambda op: True)
         self._converted: dict[tf.Operation, list[tf.Operation]] = {}
 
     def within(self, lanes: Lanes, values: Iterable[tuple[tf.Tensor, Value]]) -> "Batcher":
-        return Batcher(self.shared, lanes, values)
+        return Batcher(self.shared, lanes, values, self)
 
     def apply(self, lanes: Lanes, block: Block, arguments: Sequence[Value]) -> list[Value]:
         return self.within(lanes, zip(block.inputs, arguments)).run(block.outputs, block.effects)
@@ -59,9 +75,10 @@ class Batcher:
             version = graph.version
             with graph.control_dependencies(after), graph._original_op(op):
                 results = self.convert(op, [self.values[t] for t in op.inputs], used.__contains__)
-            self._converted[op] = [*after, *_effects_since(graph, version, op)]
+            self._converted[op] = [*after, *self.effects_since(version, op)]
             for tensor, value in zip(op.outputs, results):
                 self.values.setdefault(tensor, value)
+        self._replay.copy_spares()
         return [self.values[t] for t in outputs]
 
     def convert(
@@ -77,6 +94,8 @@ class Batcher:
                 results = conds.batch_cond(self, op, inputs)
             elif kinds.is_call(op):
                 results = self.apply(self.lanes, kinds.called_block(op), inputs)
+            elif closures.has_closure(op):
+                results = closures.batch_custom_gradient(self, op, inputs)
             elif op.type == "IdentityN":
                 results = inputs
             elif working_set.is_size(op):
@@ -92,10 +111,18 @@ class Batcher:
         return results
 
     def _copy(self, op: tf.Operation, inputs: Sequence[Value]) -> list[Value]:
-        replay = Replay(zip(op.inputs, (v.tensor for v in inputs)), has_run=lambda op: True)
+        replay = self._replay
+        replay.values.update(zip(op.inputs, (value.tensor for value in inputs)))
         replay.copy(op)
         is_new = not any(value.is_list for value in inputs)
         return [Value(replay.values[t], lanes=self.lanes if is_new else None) for t in op.outputs]
+
+    def effects_since(self, version: int, original: tf.Operation) -> list[tf.Operation]:
+        """The ops that do what `original` did, if the graph had `version` before it was batched."""
+        if effect_of(original) == Effect.NONE:
+            return []
+        added = tf.compat.v1.get_default_graph().get_operations()[version:]
+        return [op for op in added if effect_of(op) != Effect.NONE]
 
     def shape_of(self, original: tf.Tensor, kind: Kind) -> tf.TensorShape:
         """The static shape that a value of this kind has in place of `original`."""
@@ -115,10 +142,3 @@ class Batcher:
         with tf.control_dependencies(None):
             size = tf.convert_to_tensor(self.lanes.size)
             return internals.pfor.PFor(outer.loop_var, size, [], outer.fallback_to_while_loop)
-
-
-def _effects_since(graph: tf.Graph, version: int, original: tf.Operation) -> list[tf.Operation]:
-    if effect_of(original) == Effect.NONE:
-        return []
-    added = (op for op in graph.get_operations()[::-1][: graph.version - version])
-    return [op for op in added if op._id > version and effect_of(op) != Effect.NONE]

@@ -64,6 +64,10 @@ class ItemTypes:
             return declared
         return self._type_of(self._families.get(id(items)), items)
 
+    def remember(self) -> None:
+        """Looks at the functions now, as they are about to change."""
+        _ = self._families
+
     def _type_of(self, family: _Family | None, items: tf.Tensor) -> ItemType:
         family = family and family.root()
         if family is None or family.dtype is None:

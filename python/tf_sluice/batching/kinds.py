@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_sluice import tf_internals as internals
 from tf_sluice.batching.lanes import Kind
 from tf_sluice.ir import functions, static
-from tf_sluice.ir.block import Block, fixpoint, skip_identities
+from tf_sluice.ir.block import Block, fixpoint, has_custom_gradient, skip_identities
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
 from tf_sluice.ir.counting import Counting
 from tf_sluice.ir.effects import Effect, effect_of
@@ -97,6 +97,10 @@ def _output_kinds(op: tf.Operation, given: Sequence[Kind]) -> Sequence[Kind]:
         return plan_of(op, given).outputs
     if is_call(op):
         return _results(called_block(op), given)
+    if op.type == "IdentityN" and has_custom_gradient(op):
+        return [
+            k if t.dtype in (tf.variant, tf.resource) else BATCHED for t, k in zip(op.inputs, given)
+        ]
     if op.type in ("Identity", "IdentityN", "StopGradient"):
         return given
     if op.type == "ZerosLike":

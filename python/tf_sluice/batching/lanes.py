@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -63,6 +63,8 @@ class Lanes:
         self.options = options
         self.active = active
         self.root = self  # The outermost lanes of the same rows.
+        # For outermost lanes that were gathered from others, how to gather a value of those.
+        self.narrowed: Callable[[Value], Value] = lambda value: value
         self._graph = tf.compat.v1.get_default_graph()
         self._mirrors: TensorMap[tf.Tensor] = TensorMap()
 

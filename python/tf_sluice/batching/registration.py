@@ -11,6 +11,7 @@ from tf_sluice.batching import kinds, list_rules
 from tf_sluice.batching.batcher import Batcher, Shared
 from tf_sluice.batching.item_types import ItemTypes
 from tf_sluice.batching.lanes import Kind, Lanes, Value
+from tf_sluice.batching.originals import Originals
 from tf_sluice.ir import graphs, rows
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, Options
 from tf_sluice.ir.read import options_of
@@ -33,6 +34,7 @@ class _Bridge:
         self._pfor = pfor
         self._shared = Shared(pfor, ItemTypes(pfor.pfor_ops))
         self._options = Options("batched")  # Those of the latest construct.
+        self._originals = Originals(pfor.pfor_ops, self._shared.item_types)
         self._values: TensorMap[Value] = TensorMap()
 
     def convert(self, op: tf.Operation) -> Any:
@@ -44,9 +46,13 @@ class _Bridge:
         lanes = Lanes(self._pfor.loop_len_vector[0] if size is None else int(size[0]), options)
         batcher = Batcher(self._shared, lanes)
         inputs = [self._value_of(t, batcher) for t in op.inputs]
+        version = tf.compat.v1.get_default_graph().version
         results = batcher.convert(op, inputs, lambda t: True)
+        if op.type in CONSTRUCT_OPS and op._is_stateful:
+            self._originals.retire(op)
         if not op.outputs:
-            return tf.no_op()
+            with tf.control_dependencies(batcher.effects_since(version, op)):
+                return tf.no_op()
         wrapped = []
         for tensor, value in zip(op.outputs, results):
             self._values[tensor] = value

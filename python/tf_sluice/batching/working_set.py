@@ -30,6 +30,7 @@ class WorkingSet:
         self.count = tf.raw_ops.Sum(input=tf.cast(active, tf.int32), axis=0, name=_SIZE)
         self._numbers = active_first(active)[: self.count]
         self.lanes = Lanes(self.count, lanes.options)
+        self.lanes.narrowed = self.narrowed
 
     def gather(self, batch: tf.Tensor) -> tf.Tensor:
         return tf.gather_nd(batch, self._numbers[:, None])

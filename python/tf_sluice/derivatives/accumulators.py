@@ -10,7 +10,10 @@ from tf_sluice.derivatives import activity, cotangents, tangents
 from tf_sluice.derivatives.tangents import Tangents
 from tf_sluice.ir import graphs, recording, rows
 from tf_sluice.ir.effects import Effect, effect_of
+from tf_sluice.ir.op_kinds import names
 from tf_sluice.ir.replay import copy_op
+
+_STEPWISE = names("Ceil Floor FloorDiv Rint Round TruncateDiv")
 
 
 def plain_op_tangents(
@@ -27,9 +30,8 @@ def plain_op_tangents(
         if isinstance(op.graph, graphs.InnerGraph) and op.graph.hides_from_accumulators():
             return None
         # With nested accumulators, TensorFlow raises on any op without a tangent, like `x > 0`.
-        if activity.blocks_gradient(op) or not any(
-            map(internals.backprop_util.IsTrainable, outputs)
-        ):
+        is_constant = op.type in _STEPWISE or activity.blocks_gradient(op)
+        if is_constant or not any(map(internals.backprop_util.IsTrainable, outputs)):
             return None
         # It also raises on any op that returns a list.
         has_lists = any(t.dtype == tf.variant for t in (*inputs, *outputs))

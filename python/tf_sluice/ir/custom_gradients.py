@@ -4,7 +4,8 @@ A custom gradient is a Python closure over tensors of the graph in which it was 
 its op gets a gradient that runs the closure aside and redirects those tensors to their copies.
 """
 
-from collections.abc import Container
+import dataclasses
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,36 +19,56 @@ from tf_sluice.ir.tensor_map import TensorMap
 ATTR = "_gradient_op_type"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """A closure, run in a graph of its own that captures the tensors which it refers to."""
+
+    graph: tf.Graph
+    arguments: Sequence[tf.Tensor | None]
+    results: Any
+    flat_results: Sequence[tf.Tensor | None]
+    effects: Sequence[tf.Operation]
+
+
+def trace(op: tf.Operation, given: Sequence[tf.Tensor | None], densely: bool = False) -> Traced:
+    """Runs the gradient of `op` on cotangents with the types of those `given`."""
+    with op.graph.as_default():
+        aside = graphs.InnerGraph(graphs.unique_fn_name("custom", "_gradient"))
+    with graphs.building(aside) as effects:
+        arguments = [None if t is None else graphs.placeholder(t) for t in given]
+        results = internals.ops.get_gradient_function(op)(op, *arguments)
+        flat = tf.nest.flatten(results, expand_composites=not densely)
+        flat = [None if t is None else aside.capture(tf.convert_to_tensor(t)) for t in flat]
+    return Traced(aside, arguments, results, flat, effects)
+
+
+def register(op: tf.Operation, gradient: Callable[..., Any]) -> None:
+    name = f"CustomGradient-{internals.ops.uid()}"
+    tf.RegisterGradient(name)(gradient)
+    op._set_attr(ATTR, internals.attr_value_pb2.AttrValue(s=name.encode()))
+
+
 def redirect(old: tf.Operation, new: tf.Operation, replay: Any) -> None:
     """Gives `new`, a copy of `old` by `replay`, the gradient of `old` on the copied tensors."""
     if old.type != "IdentityN":  # Other overrides find their tensors through the op they are given.
         return
     try:
-        original = internals.ops.get_gradient_function(old)
+        internals.ops.get_gradient_function(old)
     except LookupError:  # A model loaded without its gradients. It fails if one is asked for.
         return
 
     def gradient(op: tf.Operation | None, *cotangents: Any) -> list[Any]:
-        with old.graph.as_default():
-            aside = graphs.InnerGraph(graphs.unique_fn_name("custom", "_gradient"))
         given = [None if t is None else tf.convert_to_tensor(t) for t in cotangents]
-        with graphs.building(aside) as effects:
-            arguments = [None if t is None else graphs.placeholder(t) for t in given]
-            results = original(old, *arguments)
-            flat = tf.nest.flatten(results, expand_composites=True)
-            flat = [None if t is None else aside.capture(tf.convert_to_tensor(t)) for t in flat]
-        values = TensorMap((a, t) for a, t in zip(arguments, given) if a is not None)
-        values.update(
-            (i.inner, _copy_of(i.outer, new.graph, replay)) for i in graphs.captures_of(aside)
-        )
+        traced = trace(old, given)
+        values = TensorMap((a, t) for a, t in zip(traced.arguments, given) if a is not None)
+        captures = graphs.captures_of(traced.graph)
+        values.update((i.inner, _copy_of(i.outer, new.graph, replay)) for i in captures)
         into = type(replay)(values.items(), recorded=op is not None)
-        into.run([t for t in flat if t is not None], effects)
-        copies = [None if t is None else into(t) for t in flat]
-        return tf.nest.pack_sequence_as(results, copies, expand_composites=True)
+        into.run([t for t in traced.flat_results if t is not None], traced.effects)
+        copies = [None if t is None else into(t) for t in traced.flat_results]
+        return tf.nest.pack_sequence_as(traced.results, copies, expand_composites=True)
 
-    name = f"CustomGradient-{internals.ops.uid()}"
-    tf.RegisterGradient(name)(gradient)
-    new._set_attr(ATTR, internals.attr_value_pb2.AttrValue(s=name.encode()))
+    register(new, gradient)
 
 
 def _copy_of(tensor: tf.Tensor, graph: Any, replay: Any) -> tf.Tensor:
