@@ -299,6 +299,17 @@ def growing_array_stops_early(flow, x):
     return flow.while_loop(lambda y, _: y[0] < 3, body, (x, array), maximum_iterations=9)[1].stack()
 
 
+@program()
+def growing_array_filters(flow, x):
+    def inner(i, array):
+        append = lambda j, a: flow.cond(x[j] > 0, lambda: a.write(a.size(), x * x[j]), lambda: a)
+        return repeat(flow, 3, append, array)
+
+    array = repeat(flow, 2, inner, tf.TensorArray(tf.float64, 0, dynamic_size=True))
+    array = repeat(flow, 2, lambda i, a: a.write(2 * i + 4, tf.sin(x)).write(2 * i + 5, x), array)
+    return array.write(array.size(), -x).stack()
+
+
 @program(compiles=False)
 def growing_tensor(flow, x):
     return repeat(flow, 5, lambda i, y: tf.concat([tf.sin(y), y[-2:] * x[0]], 0), x)
@@ -463,7 +474,7 @@ def variable_written_in_nested_constructs(flow, x, scales):
     return repeat(flow, at_run_time(5, x), step, x)
 
 
-@program()
+@program(compiles=False)  # XLA draws other numbers.
 def stateless_noise(flow, x):
     noise = lambda i: double(tf.random.stateless_uniform([3], [i, 7], alg="philox"))
     return repeat(flow, at_run_time(5, x), lambda i, y: tf.sin(y * noise(i)) + x, x)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_sluice import tf_internals as internals
 from tf_sluice.derivatives import cotangents
 from tf_sluice.derivatives.cotangents import Part, Rows
-from tf_sluice.ir import functions, rows, static
+from tf_sluice.ir import functions, graphs, rows, static
 from tf_sluice.ir.block import has_custom_gradient
 from tf_sluice.ir.constructs import CONSTRUCT_OPS
 from tf_sluice.ir.tensor_map import TensorMap, TensorSet
@@ -55,6 +55,8 @@ def backpropagate(
                 given = [cotangents.total(seeds[t], t) if t in seeds else None for t in op.outputs]
                 if op.type in CONSTRUCT_OPS:
                     gradients = construct_rule(op, given, wanted)
+                elif op.type == "TensorListSetItem":
+                    gradients = _write_gradient(op, given[0])
                 else:
                     gradients = _row_gradient(op, given[0], sparse) or _op_gradient(op, given)
         for tensor, is_wanted, parts in zip(op.inputs, wanted, gradients):
@@ -83,6 +85,18 @@ def _row_gradient(op: tf.Operation, given: tf.Tensor, sparse: TensorSet) -> list
     index = read.checked_index(read.index, read.source)
     is_lookup = op.type == "GatherV2" and read.axis == 0 and not rows.is_scanned(op)
     return [[Rows(index, given, read.axis, is_lookup)]]
+
+
+def _write_gradient(op: tf.Operation, given: tf.Tensor) -> list[list[Part]]:
+    """Needs only the shape of the item, where TensorFlow's rule would keep its value."""
+    items, index, item = op.inputs
+    rest = rows.lists.tensor_list_set_item(given, index, cotangents.zeros_for(item))
+    # Under XLA a list has the same size throughout.
+    if op.get_attr("resize_if_index_out_of_bounds") and not graphs.is_for_xla(op.graph):
+        rest = tf.raw_ops.TensorListResize(
+            input_handle=rest, size=rows.lists.tensor_list_length(items)
+        )
+    return [[rest], [], [cotangents.item_of(given, index, item)]]
 
 
 def _op_gradient(op: tf.Operation, given: Sequence[tf.Tensor | None]) -> list[list[Part]]:

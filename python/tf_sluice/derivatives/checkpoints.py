@@ -14,7 +14,7 @@ from tf_sluice import stage
 from tf_sluice.derivatives import buffers, history, residuals, schedule, variables
 from tf_sluice.derivatives.graph_machine import GraphMachine, as_integer, as_tensors
 from tf_sluice.derivatives.pure_body import pure_body, recomputation
-from tf_sluice.ir import emit, graphs, rows
+from tf_sluice.ir import emit, graphs
 from tf_sluice.ir.block import fixpoint, operations_between, skip_identities
 from tf_sluice.ir.builder import LoopBuilder
 from tf_sluice.ir.constructs import Carry, Finals, Loop, Options
@@ -127,6 +127,7 @@ class CheckpointedHistory:
         known = loop.inputs()
         loop = loop.plus(invariants=[i for i in snapshots if i.inner not in known])
         if needs.state:
+            buffers.check_lists(needs.loop, [state.source for state in needs.state])
             self._store = store = getattr(op, "_sluice_store", None) or _Store(op, needs)
             for state in needs.state:
                 store.keep(op, needs.loop, state.source)
@@ -143,7 +144,7 @@ class CheckpointedHistory:
     def restore(self, builder: LoopBuilder, position: tf.Tensor) -> TensorMap[tf.Tensor]:
         state = self._rewind(builder, position) if self._needs.state else []
         replay = self._iteration(position, state)
-        values = TensorMap((t, rows.read_row(s, position, t)) for t, s in self._saved.items())
+        values = TensorMap((t, buffers.read(s, position, t)) for t, s in self._saved.items())
         copies = self._needs.body.copies
         values.update((t, replay(copies[t])) for t in self._needs.wanted)
         return values
@@ -190,7 +191,7 @@ class CheckpointedHistory:
         needs, body = self._needs, self._needs.body
         given = TensorMap(needs.loop.outer_values().items())
         given.update((t, p.at(position, t.dtype)) for t, p in needs.counting.inductions.items())
-        given.update((t, rows.read_row(s, position, t)) for t, s in self._saved.items())
+        given.update((t, buffers.read(s, position, t)) for t, s in self._saved.items())
         replay = recomputation((body.copies[t], v) for t, v in given.items() if t in body.copies)
         replay.values.update(zip((body.before[handle] for handle in needs.steady), self._steady))
         replay.values.update(zip((part.current for part in needs.state), state))

@@ -117,8 +117,24 @@ def _add_n(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 def _add_item(items: tf.Tensor, part: Rows) -> tf.Tensor:
     value = part.values
-    before = rows.read_row(items, part.indices, value, static.shape_of(value))
+    before = item_of(items, part.indices, value)
     return rows.lists.tensor_list_set_item(items, part.indices, total([before, value], value))
+
+
+def item_of(items: tf.Tensor, index: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """The cotangent of `like`, which is an item of the list whose cotangent is `items`."""
+    shape = static.shape_of(like)
+    item = rows.read_row(items, index, like, shape)
+    if rows.element_spec(items).shape.is_fully_defined() or like.dtype == tf.variant:
+        return item
+    if graphs.is_for_xla():
+        return item
+    # If it was overwritten by an item of another shape, its zeros have that shape.
+    flat, size = tf.reshape(item, [-1]), tf.cast(tf.reduce_prod(shape), tf.int32)
+    padded = tf.pad(flat, [[0, tf.maximum(size - tf.size(flat), 0)]])
+    item = tf.reshape(tf.slice(padded, [0], [size]), shape)
+    item.set_shape(like.shape)
+    return item
 
 
 def _spread(part: Rows, primal: tf.Tensor) -> tf.Tensor:

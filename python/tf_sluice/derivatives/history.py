@@ -5,8 +5,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from tf_sluice import tf_internals as internals
-from tf_sluice.derivatives import residuals, variables
+from tf_sluice.derivatives import buffers, residuals, variables
 from tf_sluice.ir import emit, graphs, recording, rows
 from tf_sluice.ir.builder import LoopBuilder
 from tf_sluice.ir.constructs import Carry, Finals, Invariant, Loop
@@ -102,7 +101,7 @@ class StackedHistory:
         return self
 
     def restore(self, builder: LoopBuilder, position: tf.Tensor) -> TensorMap[tf.Tensor]:
-        read = ((t, rows.read_row(s, position, t)) for t, s in self._stacked.items())
+        read = ((t, buffers.read(s, position, t)) for t, s in self._stacked.items())
         values = TensorMap([*read, *self._values.items()])
         for current, carry in self._lagging.items():
             earlier = rows.read_row(self._stacked[carry.next], tf.maximum(position - 1, 0), current)
@@ -122,7 +121,10 @@ def stack(
     capacity: int | tf.Tensor | None,
 ) -> tuple[Finals, TensorMap[tf.Tensor]]:
     """Enlarges `op` to `loop` with a stack for each of `tensors`. Returns its finals, and those."""
-    stacks = _stacks(loop, counting)
+    stacks, originals = _stacks(loop, counting), tensors
+    if loop.options.for_xla:
+        tensors = [rows.stacked_beside(t) if t.dtype == tf.variant else t for t in tensors]
+        buffers.check_lists(loop, originals)
     index = None if capacity is None else loop.counter.current
     size = counting.static_bound() if capacity is None else capacity
     with graphs.beside(op):
@@ -133,7 +135,7 @@ def stack(
     record_outputs(lists)
     if loop.options.for_xla:
         lists = [_dense_beside(items, t, capacity) for items, t in zip(lists, tensors)]
-    return finals, TensorMap(zip(tensors, lists))
+    return finals, TensorMap(zip(originals, lists))
 
 
 def _stacks(loop: Loop, counting: Counting) -> TensorMap[Carry]:
@@ -166,15 +168,4 @@ def record_outputs(outputs: Sequence[tf.Tensor]) -> None:
 
 def _dense_beside(items: tf.Tensor, like: tf.Tensor, capacity: int | tf.Tensor | None) -> tf.Tensor:
     """Under XLA a list can neither leave a compiled function nor be a row of another list."""
-    if like.dtype == tf.variant:
-        return items
-    # Higher orders repeat until no gradient asks for a new forward tensor.
-    for consumer in items.consumers():
-        if hasattr(consumer, "_sluice_residual"):
-            recording.record_copy(consumer)
-            return consumer.outputs[0]
-    with graphs.beside(items.op):
-        dense = rows.as_dense(items, like, capacity)
-    dense.op._sluice_residual = True
-    internals.handle_data_util.copy_handle_data(like, dense)
-    return dense
+    return rows.stacked_beside(items, lambda: rows.as_dense(items, like, capacity))

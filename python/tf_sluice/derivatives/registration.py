@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
 from tf_sluice.derivatives import accumulators, cotangents
+from tf_sluice.derivatives.boundary import pass_lists_densely
 from tf_sluice.derivatives.cotangents import Part
 from tf_sluice.derivatives.forward import forward_rule
 from tf_sluice.derivatives.reverse_cond import cond_gradient
@@ -16,6 +17,7 @@ from tf_sluice.derivatives.reverse_loop import loop_gradient
 from tf_sluice.derivatives.tangents import Tangents, zero_tangent
 from tf_sluice.ir import graphs, rows, static
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
+from tf_sluice.ir.read import options_of
 from tf_sluice.ir.recording import Rules
 
 
@@ -34,6 +36,8 @@ def graph_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     """The gradient function of a construct, Sluice's or stock, as `tf.gradients` calls it."""
     wanted = [cotangents.is_differentiable(t) for t in op.inputs]
     found = _gradients(op, gradients, wanted)
+    if (options := options_of(op)).for_xla and not options.jit_compile:
+        pass_lists_densely(op.graph)
     return found + [None] * (len(op.inputs) - len(found))
 
 

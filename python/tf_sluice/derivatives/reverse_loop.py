@@ -148,32 +148,55 @@ def _run_backward(
             builder.update(current, replay(returned))
             collectors.append((primal, operator.itemgetter(current)))
         for inner, parts in step.contributions.items():
-            summed = []
+            summed: dict[int, list[Part]] = {}
             for part in parts:
-                if (
-                    isinstance(part, Rows)
-                    and history.room is not None
-                    and inner.dtype != tf.variant
-                ):
+                copy = cotangents.mapped(part, replay)
+                room = _room_for(part, outer[inner], history)
+                if isinstance(copy, Rows) and room is not None:
                     is_whole = _covers_in_order(part, outer[inner], counting)
-                    collect = _stack_rows(
-                        builder, cotangents.mapped(part, replay), position, history, is_whole
-                    )
-                    collectors.append((inner, collect))
+                    collectors.append((inner, _stack_rows(builder, copy, position, room, is_whole)))
                 else:
-                    summed.append(cotangents.mapped(part, replay))
-            if summed:
-                collectors.append((inner, _accumulate(builder, summed, outer[inner])))
+                    summed.setdefault(copy.axis if isinstance(copy, Rows) else 0, []).append(copy)
+            for axis, own in summed.items():
+                collectors.append((inner, _accumulate(builder, own, outer[inner], axis)))
     finals = stage.run_loop(builder.loop())
-    return [(tensor, collect(finals)) for tensor, collect in collectors]
+    found = [(tensor, collect(finals)) for tensor, collect in collectors]
+    if loop.options.jit_compile:
+        initial = TensorMap(
+            (c.current, c.initial) for c in loop.carries if c.current.dtype == tf.variant
+        )
+        found = [(t, _cut_like(part, initial[t]) if t in initial else part) for t, part in found]
+    return found
 
 
-def _accumulate(builder: LoopBuilder, parts: Sequence[Part], primal: tf.Tensor) -> Collect:
+def _cut_like(cotangent: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+    """A loop that compiles itself may have grown the list, and its gradient cannot shrink it."""
+    size = rows.lists.tensor_list_length(items)
+    return tf.raw_ops.TensorListResize(input_handle=cotangent, size=size)
+
+
+def _room_for(part: Part, source: tf.Tensor, history: History) -> int | tf.Tensor | None:
+    """How many iterations' worth of `part` to stack, or None to add them up as they come."""
+    if not isinstance(part, Rows) or source.dtype == tf.variant:
+        return None
+    if history.room is not None or not isinstance(history.count, int):
+        return history.room
+    # Memory is to be spared, but the rows may take less of it than their sum.
+    each, whole = part.values.shape.num_elements(), cotangents.spec_of(source).shape.num_elements()
+    is_smaller = each is not None and whole is not None and history.count * each <= whole
+    return history.count if is_smaller and part.is_lookup else None
+
+
+def _accumulate(
+    builder: LoopBuilder, parts: Sequence[Part], primal: tf.Tensor, axis: int
+) -> Collect:
+    """Sums with `axis` in front, where rows can be added in place."""
     with builder.outside():
-        zeros = cotangents.zeros_for(primal)
+        zeros = rows.to_first_axis(cotangents.zeros_for(primal), axis)
     running = builder.carry(zeros)
+    parts = [dataclasses.replace(p, axis=0) if isinstance(p, Rows) else p for p in parts]
     builder.update(running, cotangents.total([running, *parts], running))
-    return lambda finals: finals[running]
+    return lambda finals: cotangents.first_axis_to(finals[running], axis)
 
 
 def _covers_in_order(part: Rows, source: tf.Tensor, counting: Counting) -> bool:
@@ -186,7 +209,7 @@ def _covers_in_order(part: Rows, source: tf.Tensor, counting: Counting) -> bool:
 
 
 def _stack_rows(
-    builder: LoopBuilder, part: Rows, position: tf.Tensor, history: History, is_whole: bool
+    builder: LoopBuilder, part: Rows, position: tf.Tensor, room: int | tf.Tensor, is_whole: bool
 ) -> Collect:
     """Collects each iteration's rows, to be scattered once or never."""
     is_regular = part.indices.shape.is_fully_defined() or builder.options.for_xla
@@ -194,12 +217,10 @@ def _stack_rows(
     pieces = [part.values] if is_whole else [part.indices, part.values]
     pieces = list(map(builder.graph.capture, pieces))
     with builder.outside():
-        stacks = [builder.add(rows.new_stack(t, position, history.room)) for t in pieces]
+        stacks = [builder.add(rows.new_stack(t, position, room)) for t in pieces]
 
     def collect(finals: Finals) -> Part:
-        joined = [
-            _join(finals[stack], t, history.room, is_regular) for stack, t in zip(stacks, pieces)
-        ]
+        joined = [_join(finals[stack], t, room, is_regular) for stack, t in zip(stacks, pieces)]
         if is_whole:
             return cotangents.first_axis_to(joined[0], part.axis)
         return dataclasses.replace(part, indices=joined[0], values=joined[1])

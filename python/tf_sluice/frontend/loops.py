@@ -6,9 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sluice import stage
 from tf_sluice import tf_internals as internals
-from tf_sluice.frontend import structure
+from tf_sluice.frontend import growing_arrays, structure
 from tf_sluice.frontend.conditionals import orders_effects, resource_variables, truth
 from tf_sluice.frontend.entry import check_callable, needs_graph, options_for, public, run_traced
 from tf_sluice.frontend.structure import LeafType
@@ -147,12 +146,12 @@ def trace_loop(
                         builder.update(current, value)
                     break
         types = relaxed
-    finals = stage.run_loop(builder.loop())
+    finals = growing_arrays.run_loop(builder.loop(), leaves)
     outputs = [finals[current] for current in currents]
     if not tf.inside_function():
         # A Session cannot fetch from an op that is lowered.
         outputs = [tf.identity(t) for t in outputs]
-    return structure.pack(state, types, outputs), finals
+    return growing_arrays.keep_growing(structure.pack(state, types, outputs)), finals
 
 
 def without_gradient(result: Any) -> Any:

@@ -5,13 +5,13 @@ dense tensors where those are at hand, and from lists otherwise.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.ir import graphs, static
+from tf_sluice.ir import graphs, recording, static
 from tf_sluice.ir.block import skip_identities
 from tf_sluice.ir.constructs import Carry, Loop
 from tf_sluice.ir.counting import Counting, Progression
@@ -175,15 +175,37 @@ def new_stack(value: tf.Tensor, index: tf.Tensor | None, size: int | tf.Tensor |
 
 def item_dtype(items: tf.Tensor) -> tf.DType:
     """The dtype of the items of a list, or any dtype if its handle data does not tell."""
+    return element_spec(items).dtype
+
+
+def element_spec(items: tf.Tensor) -> tf.TensorSpec:
     entries = internals.handle_data_util.get_handle_data(items).shape_and_type
-    return tf.as_dtype(entries[0].dtype) if entries and entries[0].dtype else tf.float32
+    if not entries or not entries[0].dtype:
+        return tf.TensorSpec(None, tf.float32)
+    return tf.TensorSpec(tf.TensorShape(entries[0].shape), entries[0].dtype)
 
 
 def empty_list_like(items: tf.Tensor) -> tf.Tensor:
-    entries = internals.handle_data_util.get_handle_data(items).shape_and_type
-    if not entries:
-        return lists.empty_tensor_list(None, tf.float32)
-    return lists.empty_tensor_list(tf.TensorShape(entries[0].shape), entries[0].dtype)
+    element = element_spec(items)
+    return lists.empty_tensor_list(element.shape, element.dtype)
+
+
+def stacked(items: tf.Tensor, like: tf.Tensor | None = None) -> tf.Tensor:
+    """A list as one tensor. `like` is a list that knows more about the rows."""
+    element = element_spec(items if like is None else like)
+    return lists.tensor_list_stack(items, element.dtype, element_shape=element.shape)
+
+
+def stacked_beside(items: tf.Tensor, build: Callable[[], tf.Tensor] | None = None) -> tf.Tensor:
+    """A list as one tensor of its own graph, the same however often gradients ask for it."""
+    for consumer in items.consumers():
+        if hasattr(consumer, "_sluice_residual"):
+            recording.record_copy(consumer)
+            return consumer.outputs[0]
+    with graphs.beside(items.op):
+        dense = stacked(items) if build is None else build()
+    dense.op._sluice_residual = True
+    return dense
 
 
 def dense_source(rows: tf.Tensor) -> tf.Tensor | None:
