@@ -304,7 +304,6 @@ def test_threads_share_a_loop_across_the_switch():
 
 
 IN_A_NEW_PROCESS = """
-import os
 import tensorflow as tf
 from tensorflow.python.framework.config import disable_op_determinism
 from test_hot_loops import compiled_trips, native, repeat
@@ -323,12 +322,10 @@ assert trips == [0]
 native.set_compile_at_once(False)
 disable_op_determinism()
 
-is_compiling = lambda: any(
-    os.getpriority(os.PRIO_PROCESS, int(thread)) > os.getpriority(os.PRIO_PROCESS, 0)
-    for thread in os.listdir("/proc/self/task")
-)
-while not is_compiling():
-    loop(tf.constant(300))
+# The first job only prepares the loop's functions, and the second compiles.
+for goal in (True, False, True):
+    while native.is_compiling() != goal:
+        loop(tf.constant(30))
 """
 
 

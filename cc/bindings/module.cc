@@ -9,6 +9,7 @@
 PYBIND11_MODULE(_native, module) {
   module.def("is_enabled", &sluice::IsEnabled);
   module.def("set_enabled", &sluice::SetEnabled);
+  module.def("is_compiling", &sluice::jit::IsCompilingInBackground);
   module.def("set_compile_at_once", &sluice::jit::SetCompileAtOnce);
   // Before the C++ statics that the compiler uses are destroyed.
   pybind11::module_::import("atexit").attr("register")(

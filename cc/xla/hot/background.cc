@@ -1,8 +1,6 @@
 #include "cc/xla/hot/background.h"
 
 #include <pthread.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include <deque>
 #include <thread>
@@ -12,9 +10,6 @@
 
 namespace sluice::jit {
 namespace {
-
-// Enough to yield to the loops themselves, yet finish on a busy machine.
-constexpr int kNiceness = 5;
 
 struct JobQueue {
   absl::Mutex mutex;
@@ -33,7 +28,6 @@ JobQueue*& TheJobQueue() {
 }
 
 void DrainJobs(JobQueue* queue) {
-  setpriority(PRIO_PROCESS, gettid(), kNiceness);
   while (true) {
     std::function<void()> job;
     {
@@ -55,6 +49,12 @@ void RunInBackground(std::function<void()> job) {
   if (queue->is_stopped) return;
   queue->jobs.push_back(std::move(job));
   if (std::exchange(queue->is_idle, false)) std::thread(DrainJobs, queue).detach();
+}
+
+bool IsCompilingInBackground() {
+  JobQueue* queue = TheJobQueue();
+  const absl::MutexLock lock(queue->mutex);
+  return !queue->is_idle;
 }
 
 void StopBackgroundCompilation() {

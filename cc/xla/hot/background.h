@@ -1,4 +1,4 @@
-// One low-priority thread for compilations, which exists only while there is work.
+// One thread for compilations, which exists only while there is work.
 #ifndef SLUICE_CC_XLA_HOT_BACKGROUND_H_
 #define SLUICE_CC_XLA_HOT_BACKGROUND_H_
 

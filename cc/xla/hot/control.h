@@ -4,6 +4,8 @@
 
 namespace sluice::jit {
 
+bool IsCompilingInBackground();
+
 // Drops the compilations that have not begun and waits for the one that has, so that the process
 // can exit. No more are started.
 void StopBackgroundCompilation();

@@ -19,7 +19,7 @@ namespace {
 constexpr int64_t kMillisecond = 1'000'000;
 // About what a compilation costs: a loop, and then one set of shapes, must have run this long.
 constexpr int64_t kHotLoopNs = 50 * kMillisecond;
-constexpr int64_t kHotShapesNs = 50 * kMillisecond;
+constexpr int64_t kHotShapesNs = 20 * kMillisecond;
 // How long either engine runs between decisions.
 constexpr int64_t kStretchNs = 5 * kMillisecond;
 constexpr int64_t kMaxStretchNs = 250 * kMillisecond;
