@@ -51,13 +51,13 @@ def padded_tokens():
     return tokens.astype(np.int32), random.normal(size=(8, 1)).astype(np.float32)
 
 
-def sequence_model(make_layer, masked=True):
+def sequence_model(make_layer, masked=True, **options):
     keras.utils.set_random_seed(0)
     embedding = keras.layers.Embedding(9, 3, mask_zero=masked, embeddings_initializer="he_normal")
     model = keras.Sequential(
         [keras.Input([None], dtype="int32"), embedding, make_layer(), keras.layers.Dense(1)]
     )
-    model.compile(keras.optimizers.SGD(0.3), "mse")
+    model.compile(keras.optimizers.SGD(0.3), "mse", **options)
     return model
 
 
@@ -80,6 +80,11 @@ def fit_and_predict(model):
 )
 def test_keras_fits_and_predicts(make_layer, masked, tolerance):
     assert_same_when_enabled(lambda: fit_and_predict(sequence_model(make_layer, masked)), tolerance)
+
+
+def test_keras_runs_several_steps_in_one_loop():
+    make_model = lambda: sequence_model(lambda: keras.layers.SimpleRNN(4), steps_per_execution=2)
+    assert_same_when_enabled(lambda: fit_and_predict(make_model()))
 
 
 def test_keras_exports_stock_ops(tmp_path):

@@ -114,6 +114,20 @@ def test_concrete_function_keeps_custom_gradients():
     np.testing.assert_allclose(tape.gradient(y, x), 1.0, rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
+def test_a_loop_of_unknown_length_converts_to_tflite():
+    """Such a loop is rewritten into two nested ones that share a TensorList."""
+    model = Recurrent(tf)
+    step = lambda h, x: tf.tanh(x @ model.kernel + h)
+    with sluice.enable():
+        function = tf.function(lambda xs: tf.scan(step, xs))
+        concrete = function.get_concrete_function(tf.TensorSpec([None, 1, 3]))
+    converted = tf.lite.TFLiteConverter.from_concrete_functions([concrete], model).convert()
+    run = tf.lite.Interpreter(model_content=converted).get_signature_runner()
+    xs = np.tile(XS[:, None], [9, 1, 1])
+    np.testing.assert_allclose(run(xs=xs)["output_0"], tf.scan(step, xs), atol=1e-4)
+
+
 def test_graph_def_is_copied_and_runs_in_a_session():
     with tf.Graph().as_default() as graph:
         x = tf.compat.v1.placeholder(tf.float32, [3], name="x")

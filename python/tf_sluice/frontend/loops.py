@@ -140,6 +140,7 @@ def trace_loop(
                 if not structure.is_same_structure(before, after):
                     raise names.different(before, after)
                 results = [structure.to_leaf(value) for value in tf.nest.flatten(after)]
+                types = list(map(_with_filled_in_type, types, tf.nest.flatten(state)))
                 relaxed = _relax(types, declared, before, results, names)
                 if all(new is old for new, old in zip(relaxed, types)):
                     for current, value in zip(currents, structure.components(results)):
@@ -164,6 +165,12 @@ def without_gradient(result: Any) -> Any:
         for leaf, is_eager_array in zip(leaves, arrays)
     ]
     return tf.nest.pack_sequence_as(result, stopped)
+
+
+def _with_filled_in_type(kind: LeafType, initial: Any) -> LeafType:
+    """Keras starts a loop with an untyped empty Optional, and types it as the body is traced."""
+    is_untyped = isinstance(kind.spec, tf.OptionalSpec) and kind.spec._element_spec is None
+    return LeafType.of(initial) if is_untyped and initial.element_spec is not None else kind
 
 
 def _relax(

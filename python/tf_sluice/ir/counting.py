@@ -163,7 +163,9 @@ def _least(margins: list[Progression]) -> tf.Tensor:
     for margin in margins:
         bound = _sole_bound(margin)
         if bound is None or bound.dtype != tf.int32:
-            steps = -(margin.start(tf.int64) // margin.step)
+            steps = margin.start(tf.int64)
+            if margin.step != -1:  # TFLite cannot divide int64, so the usual case does without.
+                steps = -(steps // margin.step)
             bound = tf.cast(tf.clip_by_value(steps, 0, _INT32_MAX), tf.int32)
         count = bound if count is None else tf.minimum(count, bound)
     return tf.maximum(count, 0)

@@ -222,8 +222,11 @@ def _define(
 ) -> Attrs:
     """Adds the blocks to `graph` as functions, and returns the attributes that describe them."""
     roles = {"While": ["cond", "body"], "If": ["then_branch", "else_branch"]}.get(kind)
+    # TFLite lowers lists one function at a time, in the order of their names, and must meet a body
+    # before those nested in it. Those were defined earlier, so the names count down.
+    rank = 10**9 - 1 - internals.ops.uid() % 10**9
     names = [
-        graphs.unique_fn_name(f"sluice_{options.name}_", role)
+        graphs.unique_fn_name(f"sluice_{rank:09}_{options.name}_", role)
         for role in roles or [f"branch{k}" for k in range(len(blocks))]
     ]
     complete = map(_with_spares, blocks, operations)

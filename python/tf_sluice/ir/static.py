@@ -52,6 +52,8 @@ def value_of(tensor: tf.Tensor, depth: int = _DEEPEST_FOLD) -> np.ndarray | None
                 return None
         with np.errstate(over="ignore"):
             return _INTEGER_FOLDS[op.type](*operands)
+    if op.type in ("Max", "Min") and op.inputs[0].shape.rank == 0 and depth:
+        return value_of(op.inputs[0], depth - 1)  # As in the bound that Keras gives its RNN loops.
     if op.type == "StridedSlice" and tensor.shape.rank == 0 and op.inputs[0].shape.rank == 1:
         return _element(op)
     return tf.get_static_value(tensor)
