@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_sluice as sluice
 from support import assert_same, compiled, nodes_of, traced
-from tf_sluice.rewrites import budget
+from tf_sluice.rewrites import budget, engines
 
 STEPS, BATCH, WIDTH = 12, 2, 128
 
@@ -94,7 +94,8 @@ def assert_same_as_eager(result, program, *inputs):
 
 @pytest.mark.parametrize("call", [traced, compiled])
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_rewrites_fire_and_keep_values_and_gradients(program, call):
+def test_rewrites_fire_and_keep_values_and_gradients(program, call, monkeypatch):
+    monkeypatch.setattr(engines, "XLA_CPU", engines.ACCELERATOR)
     assert PROGRAMS[program] <= applied(with_gradients(program, sluice), XS, W, U)
     assert_same_as_eager(call(with_gradients(program, sluice), XS, W, U), program, XS, W, U)
 
@@ -102,6 +103,7 @@ def test_rewrites_fire_and_keep_values_and_gradients(program, call):
 @pytest.mark.parametrize("call", [traced, compiled])
 @pytest.mark.parametrize("program", [scanned_rnn, concatenating_rnn, matrix_vector_iteration])
 def test_long_loops_run_in_blocks(program, call, monkeypatch):
+    monkeypatch.setattr(engines, "XLA_CPU", engines.ACCELERATOR)
     monkeypatch.setattr(budget.Demand, "allowance", lambda *_: 60_000)
     assert "work in blocks" in applied(with_gradients(program, sluice), XS, W, U)
     assert_same_as_eager(call(with_gradients(program, sluice), XS, W, U), program, XS, W, U)
@@ -240,10 +242,10 @@ def test_idle_carries_leave_the_loop():
 )
 def test_only_safe_conds_become_selects(other_side, is_selected):
     def program(cf, xs):
-        step = lambda y, x: cf.cond(y > 0, lambda: y / 2 - x, lambda: other_side(y))
+        step = lambda y, x: cf.cond(y[0] > 0, lambda: y / 2 - x, lambda: other_side(y))
         return cf.foldl(step, xs, xs[0])
 
-    xs = tf.constant([4.0, 0.5, -3.0, 1.0], tf.float64)
+    xs = tf.constant([[4.0] * 2, [0.5] * 2, [-3.0] * 2, [1.0] * 2], tf.float64)
     function = tf.function(with_gradients(program, sluice), jit_compile=True)
     assert ("conds to selects" in applied(function, xs)) == is_selected
     assert_same_as_eager(function(xs), program, xs)

@@ -94,7 +94,7 @@ def is_plain(op: tf.Operation) -> bool:
 
 
 def has_custom_gradient(op: tf.Operation) -> bool:
-    return b"_gradient_op_type" in op._node_def
+    return op.type != "Const" and b"_gradient_op_type" in op._node_def
 
 
 def attribute(op: tf.Operation, name: str, default: T) -> T:

@@ -11,19 +11,17 @@ from tf_sluice.rewrites import budget
 from tf_sluice.rewrites.outcome import Declined, Facts, Replacement, Rewritten, count_of, substitute
 from tf_sluice.rewrites.sequence import Sequences
 
-# A product with more rows than this is efficient already.
-_MOST_ROWS = 64
-_MOST_STEP_LIST_ROWS = 4
-# The step list multiplies by a smaller matrix in less time than reading the result would take.
-_FEWEST_STEP_LIST_ELEMENTS = 4096
-
 
 def split_products(facts: Facts) -> Rewritten | Declined:
     """Turns `concat([x[t], h]) @ W` into `x[t] @ W1 + h @ W2`.
 
     The first term can then be batched, and needs no gradient when `x` does not.
     """
-    candidates = {op: pieces for op in facts.operations if (pieces := _concatenated(op))}
+    candidates = {
+        op: pieces
+        for op in facts.operations
+        if (pieces := _concatenated(op)) and _is_worth_splitting(op, facts)
+    }
     sequences = Sequences(facts) if candidates else None
     replacements = {
         op: _split(op, pieces, sequences)
@@ -33,7 +31,7 @@ def split_products(facts: Facts) -> Rewritten | Declined:
         and len({piece in sequences.scanned for piece in pieces}) == 2
     }
     if not replacements:
-        return Declined("no product joins scanned inputs with state")
+        return Declined("no product that is worth splitting joins scanned inputs with state")
     return Rewritten(substitute(facts, replacements), count_of(list(replacements), "product"))
 
 
@@ -45,6 +43,11 @@ def _concatenated(op: tf.Operation) -> list[tf.Tensor]:
     is_sized = all(piece.shape.rank == 2 and piece.shape[1] for piece in pieces)
     is_columns = is_plain(op.inputs[0].op) and tf.get_static_value(axis) in (1, -1)
     return pieces if is_sized and is_columns else []
+
+
+def _is_worth_splitting(op: tf.Operation, facts: Facts) -> bool:
+    height = op.inputs[0].shape[0] or 0
+    return height >= facts.engine.fewest_split_rows or _is_worth_batching(op, facts)
 
 
 def _split(op: tf.Operation, pieces: list[tf.Tensor], sequences: Sequences) -> Replacement:
@@ -107,10 +110,9 @@ def _is_worth_batching(op: tf.Operation, facts: Facts) -> bool:
     if not _is_sized_product(op):
         return False
     height, elements = op.inputs[0].shape[0], op.inputs[1].shape.num_elements()
-    if not budget.is_for_step_list(facts):
-        return height is None or height <= _MOST_ROWS
-    is_short = height is not None and height <= _MOST_STEP_LIST_ROWS
-    return is_short and elements >= _FEWEST_STEP_LIST_ELEMENTS
+    most = facts.engine.most_batched_rows
+    is_short = most is None or (height is not None and height <= most)
+    return is_short and elements >= facts.engine.fewest_batched_elements
 
 
 def _read(values: tf.Tensor, counter: tf.Tensor, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -8,18 +8,10 @@ import tensorflow as tf
 from tf_sluice.ir import static
 from tf_sluice.rewrites.outcome import Declined, Facts
 
-# A loop whose batched and stacked tensors would take more than this runs in blocks of half of it.
-STEP_LIST_BYTES = 2 << 20
-OTHER_BYTES = 8 << 20
 # The iterations in a block when sizes are known only at run time.
 UNSIZED_BLOCK = 16
 
 OVER_BUDGET = Declined("it would exceed the memory budget, and the loop cannot run in blocks")
-
-
-def is_for_step_list(facts: Facts) -> bool:
-    """Sluice's kernels multiply few rows efficiently, and gain more from staying in cache."""
-    return not facts.loop.options.for_xla and not tf.config.list_physical_devices("GPU")
 
 
 def refusal(facts: Facts) -> Declined | None:
@@ -51,8 +43,7 @@ class Demand:
 
     def allowance(self, facts: Facts) -> int:
         """Large matrices raise the budget to their own size, as they gain the most."""
-        base = STEP_LIST_BYTES if is_for_step_list(facts) else OTHER_BYTES
-        return max(base, sum(static.byte_size(t) or 0 for t in self.matrices))
+        return max(facts.engine.budget, sum(static.byte_size(t) or 0 for t in self.matrices))
 
     def fits(self, facts: Facts) -> bool:
         count, size = facts.counting.static_count(), self.bytes_per_iteration()

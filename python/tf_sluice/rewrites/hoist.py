@@ -21,6 +21,8 @@ from tf_sluice.ir.tensor_map import TensorMap, TensorSet
 from tf_sluice.rewrites.outcome import Declined, Facts, Rewritten, count_of
 from tf_sluice.rewrites.speculation import is_harmless
 
+# A larger constant is stored once outside, and not in each function that is derived from the body.
+_LARGEST_CONSTANT = 16 << 10
 # Effects that cannot change a variable which they are not given.
 _LOCAL_EFFECTS = ("Assign", "ResourceApply", "ResourceScatter", "Rng", "PrintV2")
 
@@ -45,6 +47,8 @@ def hoist_invariants(facts: Facts) -> Rewritten | Declined:
             free.update(op.outputs)
         elif not _is_movable(op):
             continue
+        elif op.type == "Const" and (static.byte_size(op.outputs[0]) or 0) > _LARGEST_CONSTANT:
+            free.update(op.outputs)
         elif all(t in constants for t in op.inputs):
             if is_entered or is_harmless(op):
                 constants.update(op.outputs)  # Every engine folds these where they are.

@@ -13,6 +13,7 @@ from tf_sluice.ir.counting import Counting
 from tf_sluice.ir.effects import holds_custom_gradient
 from tf_sluice.ir.graphs import captures_of
 from tf_sluice.ir.replay import Replay
+from tf_sluice.rewrites.engines import engine_for
 
 
 class Facts:
@@ -20,6 +21,7 @@ class Facts:
 
     def __init__(self, loop: Loop, run_loop: Callable[[Loop], Finals]) -> None:
         self.loop = loop
+        self.engine = engine_for(loop)
         self.run_loop = run_loop  # Stages a loop that a rewrite nests in its result.
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Turns conditionals whose branches are a few scalar ops into selects."""
+"""Turns conditionals whose branches are a few small ops into selects."""
 
 import functools
 
@@ -33,8 +33,13 @@ def conds_to_selects(facts: Facts) -> Rewritten | Declined:
     conds = [op for op in facts.operations if op.type in IF_OPS]
     if not conds:
         return Declined("the body has no cond")
-    if not facts.loop.options.for_xla:
-        return Declined("outside XLA a branch is cheaper than computing both sides")
+    fewest = facts.engine.fewest_selected_elements
+    if fewest is not None:
+        conds = [
+            op for op in conds if any((t.shape.num_elements() or 0) >= fewest for t in op.outputs)
+        ]
+    if fewest is None or not conds:
+        return Declined("on this engine a branch is cheaper than computing both sides")
     chosen = list(filter(_is_cheap_and_safe, conds))
     if not chosen:
         return Declined("the branches are costly, have effects or could fail")

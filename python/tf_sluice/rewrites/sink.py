@@ -16,10 +16,6 @@ from tf_sluice.rewrites.outcome import Declined, Facts, Rewritten, count_of
 from tf_sluice.rewrites.sequence import Sequences, as_matrix, times_matrix
 
 _ADDITIONS = frozenset(["Add", "AddN", "AddV2"])
-# Stacking pays when the matrix has this many times the elements of an iteration's rows, and
-# enough more to make up for the list ops. Measured on the step list, and under XLA.
-_STEP_LIST_COSTS = (5, 8192)
-_OTHER_COSTS = (2, 512)
 _GUESSED_ROWS = 16
 
 
@@ -188,7 +184,7 @@ class _Gathered:
 
 
 def _pays(facts: Facts, matrix: tf.Tensor, rows_per_iteration: int | None) -> bool:
-    factor, overhead = _STEP_LIST_COSTS if budget.is_for_step_list(facts) else _OTHER_COSTS
+    factor, overhead = facts.engine.sink_factor, facts.engine.sink_overhead
     height, width = matrix.shape
     stacked = (height + width) * (rows_per_iteration or _GUESSED_ROWS)
     return rows_per_iteration != 0 and height * width >= factor * stacked + overhead
