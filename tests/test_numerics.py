@@ -122,6 +122,7 @@ def test_binary_ops_on_edge_values(dtype):
         else:
             divisor = tf.where(y == 0, tf.ones_like(y), y)
             results |= {"FloorDiv": x // divisor, "FloorMod": x % divisor}
+            results |= {f"by {k}": tf.stack([x // k, x % k]) for k in (-3, 1, 7, 2**31 - 1)}
         return results
 
     check(body, [np.resize(grid, 1152) for grid in np.meshgrid(edges(dtype), edges(dtype))])
@@ -258,6 +259,7 @@ def test_data_movement(shape, dtype):
             *[x[1], x[:, -1], x[..., 1], x[::-1, 1::2], x[None, 1:-1, ..., None, ::-3], x[9::-2]],
             *[x[one], x[-one], x[:, one], x[one : one + 2], x[..., one:, ::-one], x[one, one, one]],
             *[tf.slice(x, [1, 2, 0], [2, -1, 1]), tf.slice(x, [one, one, 0], [2, 3, -1])],
+            *[x[one:1], x[:, 2:one], tf.slice(x, [one, 6, 0], [1, 0, -1]), tf.shape(x)[3:]],
             *tf.split(x, 2, 1),
             *tf.split(x, [1, -1, 2], -2),
             *tf.unstack(x[:, :3], axis=1),

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <queue>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
@@ -25,38 +26,66 @@ bool IsScalarArithmetic(const Op& op) {
   return absl::c_all_of(op.inputs, is_scalar) && absl::c_all_of(op.outputs, is_scalar);
 }
 
-// Ordered by `to`.
-std::vector<Edge> FindEdges(const Block& block, const std::vector<const Fusion*>& fusions) {
+// Ordered by `to`. Clears the fusion of scalar arithmetic that follows no fused op.
+std::vector<Edge> FindEdges(const Block& block, std::vector<const Fusion*>& fusions) {
   absl::flat_hash_map<const Node*, int> index;
   std::vector<Edge> edges;
   for (int to = 0; to < block.ops.size(); ++to) {
     const Op& op = *block.ops[to];
     index[&op] = to;
+    bool follows_fused = false;
     for (const Op* earlier : op.after) edges.push_back({index.at(earlier), to, false});
     ForEachRead(op, [&](const Link* link) {
       if (link->producer == nullptr || link->block != &block) return;
       const int from = index.at(link->producer);
       const Op& producer = *block.ops[from];
-      edges.push_back({from, to,
-                       fusions[to] != nullptr && fusions[to] == fusions[from] &&
-                           !IsScalarArithmetic(producer) && !IsScalarArithmetic(op) &&
-                           fusions[to]->joins(producer, op)});
+      const bool may_fuse = fusions[to] != nullptr && fusions[to] == fusions[from] &&
+                            fusions[to]->joins(producer, op);
+      edges.push_back({from, to, may_fuse});
+      follows_fused |= may_fuse;
     });
+    if (!follows_fused && IsScalarArithmetic(op)) fusions[to] = nullptr;
   }
   return edges;
 }
 
+// Pairs of ops that gain from reading a value together.
+std::vector<Edge> FindSiblings(const Block& block, const std::vector<const Fusion*>& fusions) {
+  absl::flat_hash_map<const Wire*, int> last_reader;
+  std::vector<Edge> pairs;
+  for (int to = 0; to < block.ops.size(); ++to) {
+    if (fusions[to] == nullptr) continue;
+    const Op& op = *block.ops[to];
+    if (!fusions[to]->joins(op, op)) continue;
+    for (const Wire* input : op.inputs) {
+      if (input->constant != nullptr || input->is_invariant || input->rank_hint == 0) continue;
+      const int from = std::exchange(last_reader.try_emplace(input, to).first->second, to);
+      pairs.push_back({from, to, fusions[from] == fusions[to]});
+    }
+  }
+  return pairs;
+}
+
 // For each op, the last op of its group.
-std::vector<int> FindGroups(int count, const std::vector<Edge>& edges) {
+std::vector<int> FindGroups(int count, const std::vector<Edge>& edges, std::vector<Edge> pairs) {
   std::vector<int> level(count, 0);
   std::vector<std::vector<const Edge*>> readers(count);
   for (const Edge& edge : edges) {
     level[edge.to] = std::max(level[edge.to], level[edge.from] + !edge.may_fuse);
     readers[edge.from].push_back(&edge);
   }
-  // Delays each op to just before its first reader, with which it can then fuse.
+  pairs.insert(pairs.end(), edges.begin(), edges.end());
+  std::vector<bool> can_fuse(count, false);
+  int top = 0;
+  for (const Edge& pair : pairs) {
+    if (!pair.may_fuse) continue;
+    can_fuse[pair.from] = can_fuse[pair.to] = true;
+    top = std::max({top, level[pair.from], level[pair.to]});
+  }
+  // Delays each op to just before its first reader, with which it can then fuse, but no further
+  // than the last level at which anything fuses.
   for (int op = count - 1; op >= 0; --op) {
-    if (!readers[op].empty()) level[op] = INT32_MAX;
+    level[op] = can_fuse[op] ? top : INT32_MAX;
     for (const Edge* edge : readers[op]) {
       level[op] = std::min(level[op], level[edge->to] - !edge->may_fuse);
     }
@@ -67,7 +96,7 @@ std::vector<int> FindGroups(int count, const std::vector<Edge>& edges) {
     while (group[op] != op) op = group[op] = group[group[op]];
     return op;
   };
-  for (const Edge& edge : edges) {
+  for (const Edge& edge : pairs) {
     if (!edge.may_fuse || level[edge.from] != level[edge.to]) continue;
     const int a = find(edge.from), b = find(edge.to);
     group[std::min(a, b)] = std::max(a, b);
@@ -83,8 +112,9 @@ void ScheduleBlock(Block& block) {
     const bool is_candidate = op->kind == Op::kKernel && op->effects == 0 && op->def != nullptr;
     fusions.push_back(is_candidate ? FusionFor(*op) : nullptr);
   }
-  const std::vector<Edge> edges = FindEdges(block, fusions);
-  const std::vector<int> group = FindGroups(count, edges);
+  std::vector<const Fusion*> joining = fusions;
+  const std::vector<Edge> edges = FindEdges(block, joining);
+  const std::vector<int> group = FindGroups(count, edges, FindSiblings(block, joining));
 
   std::vector<std::vector<const Op*>> members(count);
   for (int op = 0; op < count; ++op) members[group[op]].push_back(block.ops[op]);

@@ -9,6 +9,8 @@
 namespace sluice::math {
 namespace {
 
+constexpr int64_t kFirstCacheBytes = 32 << 10;
+
 // Runs `inner` once for each row.
 void Repeat(const Call& call) {
   Call inner = *call.inner;
@@ -20,10 +22,12 @@ void Repeat(const Call& call) {
 
 bool IsComparison(Op op) { return Op::kLess <= op && op <= Op::kNotEqual; }
 
+// Beyond the time that loads and stores take.
 float NanosecondsPerVector(Op op) {
-  if (op == Op::kPow || op == Op::kFloorDiv || op == Op::kFloorMod) return 30;
-  if (Op::kExp <= op && op <= Op::kErf) return 4;
-  return op == Op::kDiv || op == Op::kSqrt || op == Op::kRsqrt ? 1.5 : 0.7;
+  if (op == Op::kPow || op == Op::kFloorDiv || op == Op::kFloorMod) return 20;
+  if (op == Op::kExp || op == Op::kTanh || op == Op::kSigmoid) return 1.5;
+  if (Op::kExp <= op && op <= Op::kErf) return 7;
+  return op == Op::kDiv || op == Op::kSqrt || op == Op::kRsqrt ? 1 : 0;
 }
 
 // The operation that does `first` and then `second`, of which that result is operand `side`.
@@ -37,14 +41,15 @@ std::optional<Op> Chain(Op first, Op second, int side) {
 
 }  // namespace
 
-void Builder::Reset(int threads) {
+void Builder::Reset(int threads, Fixtures& fixtures) {
+  fixtures_ = &fixtures;
   recipe_.threads = threads;
-  recipe_.externals = 0;
+  recipe_.externals.clear();
   recipe_.may_fail = false;
   recipe_.buffers.clear();
   recipe_.tasks.clear();
-  recipe_.literals.clear();
-  recipe_.inner_calls.clear();
+  fixtures_->literals.clear();
+  fixtures_->inner_calls.clear();
   usage_.clear();
   steps_.clear();
   step_tasks_.clear();
@@ -64,28 +69,33 @@ View Builder::Allocate(Type type, Sizes shape) {
   return NewBuffer({Buffer::Kind::kTemporary, true}, type, shape);
 }
 
+void Builder::MakeExternal(int buffer) {
+  recipe_.buffers[buffer].kind = Buffer::Kind::kExternal;
+  recipe_.buffers[buffer].position = recipe_.externals.size();
+  recipe_.externals.push_back(buffer);
+}
+
 View Builder::Input(Type type, Sizes shape, bool is_invariant) {
-  return NewBuffer({Buffer::Kind::kExternal, is_invariant, 0, recipe_.externals++}, type, shape);
+  const View view = NewBuffer({Buffer::Kind::kTemporary, is_invariant}, type, shape);
+  MakeExternal(view.buffer);
+  return view;
 }
 
 int Builder::Output(const View& value) {
   Buffer& buffer = recipe_.buffers[value.buffer];
   if (value.is_dense() && value.bytes() == buffer.bytes) {
-    if (buffer.kind == Buffer::Kind::kTemporary && !buffer.is_invariant) {
-      buffer.kind = Buffer::Kind::kExternal;
-      buffer.position = recipe_.externals++;
-    }
+    if (buffer.kind == Buffer::Kind::kTemporary && !buffer.is_invariant) MakeExternal(value.buffer);
     if (buffer.kind == Buffer::Kind::kExternal) return buffer.position;
   }
   Copy(Input(value.type, value.shape(), false), value);
-  return recipe_.externals - 1;
+  return recipe_.externals.size() - 1;
 }
 
 View Builder::Literal(Type type, Sizes shape, char*& data) {
-  const int64_t position = recipe_.literals.size();
+  const int64_t position = fixtures_->literals.size();
   const View view = NewBuffer({Buffer::Kind::kLiteral, true, 0, position}, type, shape);
-  recipe_.literals.resize(position + (view.bytes() + 7) / 8 * 8);
-  data = &recipe_.literals[position];
+  fixtures_->literals.resize(position + (view.bytes() + 7) / 8 * 8);
+  data = &fixtures_->literals[position];
   return view;
 }
 
@@ -198,11 +208,11 @@ Task& Builder::Emit(const Call& call, absl::Span<View> operands, int outer, floa
 }
 
 void Builder::Lay(Task& task, absl::Span<View> operands, int outer) {
-  task.call.signals = &recipe_.signals;
+  task.call.signals = &fixtures_->signals;
   task.arity = operands.size();
   for (int axis = outer - 1; axis >= 0; --axis) {
     if (operands[0].dims[axis] == 1) continue;
-    const Call* inner = &recipe_.inner_calls.emplace_back(task.call);
+    const Call* inner = &fixtures_->inner_calls.emplace_front(task.call);
     task.call = {Repeat, 0, operands[0].dims[axis]};
     task.call.inner = inner;
     for (int i = 0; i < task.arity; ++i) {
@@ -265,7 +275,9 @@ void Builder::Lower(Elementwise& step, Task& task) {
     is_strided |= stride != 0 && stride != 1;
     if (i < 2) call.step[i] = stride * BytesOf(views[i].type);
   }
-  task.nanoseconds = NanosecondsPerVector(step.op);
+  const float access = views.back().bytes() > kFirstCacheBytes ? 0.4 : 0.2;
+  task.nanoseconds =
+      NanosecondsPerVector(step.op) + access * (step.arity - __builtin_popcount(splats));
   if (is_strided) {
     call.kernel = Kernels().strided_copy(BytesOf(type));
     task.nanoseconds *= 4;
@@ -289,6 +301,7 @@ void Builder::Lower(Elementwise& step, Task& task) {
   if (rank <= 1) task.axis = &Call::cols;
   task.may_pad = rank == 1 && views[0].bytes() == recipe_.buffers[views[0].buffer].bytes;
   task.nanoseconds *= static_cast<float>(views.back().bytes()) / Kernels().vector_bytes;
+  if (rank > 1) task.nanoseconds += 0.5f * views[0].size() / call.cols;
   Lay(task, views, rank - 2);
   for (int i = 1; i < step.arity; ++i) {
     task.operands[i].is_in_step = views[0].is_dense() && views[i].is_dense() &&
@@ -297,7 +310,7 @@ void Builder::Lower(Elementwise& step, Task& task) {
   }
 }
 
-Recipe& Builder::Finish() {
+const Recipe& Builder::Finish() {
   MergeSteps();
   for (size_t i = 0; i < steps_.size(); ++i) {
     if (steps_[i].arity > 0) Lower(steps_[i], recipe_.tasks[step_tasks_[i]]);

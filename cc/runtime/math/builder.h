@@ -19,7 +19,7 @@ namespace sluice::math {
 class Builder {
  public:
   // Starts a recipe for at most `threads` threads.
-  void Reset(int threads);
+  void Reset(int threads, Fixtures& fixtures);
 
   // Inputs and outputs are numbered together, in the order of these calls.
   View Input(Type type, Sizes shape, bool is_invariant);
@@ -49,7 +49,7 @@ class Builder {
   // Multiplies the last two axes as matrices, and broadcasts the others.
   View Product(View a, View b);
 
-  Recipe& Finish();
+  const Recipe& Finish();
 
  private:
   // An elementwise step, kept in this form until its neighbours are known.
@@ -64,6 +64,7 @@ class Builder {
   };
 
   View NewBuffer(Buffer buffer, Type type, Sizes shape);
+  void MakeExternal(int buffer);
   View Literal(Type type, Sizes shape, char*& data);
   bool IsInvariant(const View& view) const { return recipe_.buffers[view.buffer].is_invariant; }
   View Compact(const View& value);
@@ -87,6 +88,7 @@ class Builder {
   void Lower(Elementwise& step, Task& task);
 
   Recipe recipe_;
+  Fixtures* fixtures_ = nullptr;
   std::vector<Usage> usage_;
   std::vector<Elementwise> steps_;
   // For each step, the task that it will become.

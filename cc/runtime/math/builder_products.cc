@@ -62,11 +62,20 @@ View Builder::OrientedProduct(View a, View b) {
   const int64_t element = BytesOf(type), width = PanelWidth(type);
   const Matrix right(b);
   const int64_t m = Matrix(a).rows, k = right.rows, n = right.cols;
+  const bool is_kept = IsInvariant(b);
+  const bool by_rows = m == 1 && n > width && right.has_dense_rows() &&
+                       (right.bytes > (is_kept ? kCoreBytes : 4 * kTinyBytes) || batch_rank > 0);
+  if (const int parts = std::min<int64_t>(recipe_.threads, right.bytes / (kCoreBytes / 2));
+      by_rows && batch_rank == 0 && parts > 1 && k % parts == 0) {
+    // Each core gets whole rows of B, the same ones as in a product with B's transpose.
+    const View partial =
+        OrientedProduct(*a.Reshaped({parts, 1, k / parts}), *b.Reshaped({parts, k / parts, n}));
+    return Reduce(Op::kAdd, partial, 0b1).At(0, 0);
+  }
   View result = a;
   result.dims[batch_rank + 1] = n;
   result = Allocate(type, result.shape());
 
-  const bool is_kept = IsInvariant(b);
   const bool by_dots = right.has_dense_cols() && k * element >= Kernels().vector_bytes &&
                        (n == 1 || (!right.has_dense_rows() &&
                                    (is_kept ? m == 1 && right.bytes > kCoreBytes && k >= 256
@@ -77,8 +86,9 @@ View Builder::OrientedProduct(View a, View b) {
                                                          (is_kept || m > 2 * kTileRows));
   const bool a_is_slow = !Matrix(a).has_dense_rows() && Matrix(a).bytes > 2 * kTinyBytes;
   const bool by_blocks =
-      !by_dots && ((needs_packing && !can_pack && !(has_one_tile && right.has_dense_rows())) ||
-                   (!has_one_tile && (k > kMaxPanelDepth || a_is_slow)));
+      !by_dots && !by_rows &&
+      ((needs_packing && !can_pack && !(has_one_tile && right.has_dense_rows())) ||
+       (!has_one_tile && (k > kMaxPanelDepth || a_is_slow)));
 
   Call call = {nullptr, n, m};
   call.depth = k;
@@ -87,6 +97,8 @@ View Builder::OrientedProduct(View a, View b) {
   if (by_dots) {
     if (!Matrix(a).has_dense_rows()) a = Compact(a);
     call.kernel = Kernels().dot_rows(type);
+  } else if (by_rows) {
+    call.kernel = Kernels().add_rows(type);
   } else {
     if (!by_blocks && needs_packing && can_pack) {
       if (batch_rank == 0 && n > width) {
@@ -123,9 +135,10 @@ View Builder::OrientedProduct(View a, View b) {
   // Sharing by rows lets the product join the elementwise work around it. Sharing by columns leaves
   // each core with only its part of B to keep in cache.
   const int64_t granule = by_dots ? 16 : width;
-  const bool has_many_rows =
-      by_blocks ? m > n
-                : m >= kTileRows * recipe_.threads && (right.bytes <= kCoreBytes || m >= 256);
+  const bool has_many_rows = by_blocks
+                                 ? m > n
+                                 : m >= kTileRows * recipe_.threads &&
+                                       (right.bytes <= kCoreBytes || m >= 16 * recipe_.threads);
   if (has_many_rows || n <= granule) {
     task.shortest = by_blocks ? 4 * kProductRows : 8 * kTileRows;
     task.operands[2].advance = 0;

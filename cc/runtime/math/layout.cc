@@ -76,7 +76,7 @@ void Layout::Plan(const Recipe& recipe, const Schedule& schedule) {
 
 bool Layout::CanOverwrite(const Recipe& recipe, const Schedule& schedule, int input,
                           int output) const {
-  const Place &read = places[input], &written = places[output];
+  const Place &read = places[recipe.externals[input]], &written = places[recipe.externals[output]];
   if (recipe.may_fail || read.first < 0) return false;
   if (read.last_stage != written.first_stage) return read.last_stage < written.first_stage;
   const Stage& stage = schedule.stages[read.last_stage];
@@ -85,7 +85,8 @@ bool Layout::CanOverwrite(const Recipe& recipe, const Schedule& schedule, int in
   // One task does both, so it must write each element just after reading it.
   const Task& task = recipe.tasks[schedule.order[read.last]];
   for (int i = 1; i < task.arity; ++i) {
-    if (task.operands[i].buffer == input && !(task.operands[i].is_in_step)) return false;
+    if (task.operands[i].buffer == recipe.externals[input] && !task.operands[i].is_in_step)
+      return false;
   }
   return true;
 }

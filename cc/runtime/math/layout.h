@@ -31,7 +31,8 @@ class Layout {
 
   void Plan(const Recipe& recipe, const Schedule& schedule);
 
-  // Whether an output may be given the memory of an input of the same size.
+  // Whether an output may be given the memory of an input of the same size. Both are external
+  // numbers.
   bool CanOverwrite(const Recipe& recipe, const Schedule& schedule, int input, int output) const;
 
   // One for each buffer.

@@ -5,30 +5,25 @@
 
 namespace sluice::math {
 
-void Program::Load(Recipe& recipe) {
-  recipe_ = &recipe;
-  schedule_.Plan(recipe);
-  layout_.Plan(recipe, schedule_);
-  bases_.assign(kAreas + recipe.externals, nullptr);
-  pointers_.resize(std::max(pointers_.size(), bases_.size()));
-  for (std::vector<Pointer>& pointers : pointers_) pointers.clear();
-  external_buffers_.resize(recipe.externals);
-  for (int index = 0; index < recipe.buffers.size(); ++index) {
-    const Buffer& buffer = recipe.buffers[index];
-    if (buffer.kind == Buffer::Kind::kExternal) external_buffers_[buffer.position] = index;
-  }
-
-  calls_.resize(schedule_.order.size());
-  for (const Stage& stage : schedule_.stages) {
+void Program::Load(const Recipe& recipe, const Schedule& schedule, const Layout& layout) {
+  kept_bytes_ = layout.kept_bytes;
+  scratch_bytes_ = layout.scratch_bytes;
+  invariant_stages_ = schedule.invariant_stages;
+  stages_ = schedule.stages;
+  bases_.assign(kAreas + recipe.externals.size(), nullptr);
+  first_pointers_.assign(bases_.size(), -1);
+  pointers_.clear();
+  calls_.resize(schedule.order.size());
+  for (const Stage& stage : schedule.stages) {
     if (stage.is_pass()) steppers_.resize(calls_.size());
     for (int entry = stage.begin; entry < stage.end; ++entry) {
-      const Task& task = recipe.tasks[schedule_.order[entry]];
+      const Task& task = recipe.tasks[schedule.order[entry]];
       calls_[entry] = task.call;
       if (stage.is_pass()) steppers_[entry] = {task.axis, task.slices() / stage.units};
       for (int i = 0; i < task.arity; ++i) {
         const Task::Operand& operand = task.operands[i];
         const Buffer& buffer = recipe.buffers[operand.buffer];
-        const Layout::Place& place = layout_.places[operand.buffer];
+        const Layout::Place& place = layout.places[operand.buffer];
         int base = place.area == Layout::Area::kKept ? kKept : kScratch;
         int64_t offset = operand.offset + place.offset;
         if (buffer.kind == Buffer::Kind::kExternal) {
@@ -39,26 +34,22 @@ void Program::Load(Recipe& recipe) {
         }
         if (!stage.is_pass()) {
           if (i == 0 && task.may_pad) calls_[entry].depth = place.area != Layout::Area::kNone;
-          pointers_[base].push_back({&calls_[entry].data[i], offset});
+          const int next = std::exchange(first_pointers_[base], pointers_.size());
+          pointers_.push_back({&calls_[entry].data[i], offset, next});
         } else if (Stepper& stepper = steppers_[entry]; place.area == Layout::Area::kBlock) {
-          stepper.operands[i] = {base, offset + layout_.block_offset, 0, layout_.block_bytes};
+          stepper.operands[i] = {base, offset + layout.block_offset, 0, layout.block_bytes};
         } else {
           stepper.operands[i] = {base, offset, operand.advance * stepper.slices_per_unit, 0};
         }
       }
     }
   }
-  Move(kLiterals, recipe.literals.data());
+  Move(kLiterals, fixtures_.literals.data());
 }
 
-bool Program::IsPrepared(int external) const {
-  const int stage = layout_.places[external_buffers_[external]].first_stage;
-  return 0 <= stage && stage < schedule_.invariant_stages;
-}
-
-bool Program::CanOverwrite(int input, int output) const {
-  return layout_.CanOverwrite(*recipe_, schedule_, external_buffers_[input],
-                              external_buffers_[output]);
+int64_t Program::footprint() const {
+  const int64_t per_call = 2 * sizeof(Call) + sizeof(Stage) + kMaxOperands * sizeof(Pointer);
+  return sizeof(Program) + calls_.size() * per_call + fixtures_.literals.size();
 }
 
 void Program::RunPart(const Stage& stage, int part, int member) const {
@@ -81,16 +72,16 @@ void Program::RunPart(const Stage& stage, int part, int member) const {
 }
 
 bool Program::RunStages(int begin, int end, Spawn spawn) {
-  Signals& signals = recipe_->signals;
+  Signals& signals = fixtures_.signals;
   signals.backwards = !signals.backwards;
   for (int index = begin; index < end; ++index) {
-    const Stage& stage = schedule_.stages[index];
+    const Stage& stage = stages_[index];
     if (!stage.is_pass()) {
       const Call* const last = calls_.data() + stage.end;
       for (const Call* call = calls_.data() + stage.begin; call != last; ++call)
         call->kernel(*call);
-    } else if (stage.members == 1) {
-      for (int part = 0; part < stage.parts_each; ++part) RunPart(stage, part, 0);
+    } else if (stage.members == 1 || (stage.is_brief && !IsTeamWaiting())) {
+      for (int part = 0; part < stage.members * stage.parts_each; ++part) RunPart(stage, part, 0);
     } else {
       const auto work = [this, &stage](int part, int member) { RunPart(stage, part, member); };
       RunAsTeam(stage.members, stage.parts_each, work, spawn);

@@ -17,28 +17,30 @@ namespace sluice::math {
 
 class Program {
  public:
-  // `recipe` must stay as it is until the next call.
-  void Load(Recipe& recipe);
+  Program() = default;
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  // For the builder of the recipe that is loaded next.
+  Fixtures& fixtures() { return fixtures_; }
+  void Load(const Recipe& recipe, const Schedule& schedule, const Layout& layout);
+
+  // Roughly, the memory that the program itself takes.
+  int64_t footprint() const;
 
   // The memory needed besides the external buffers, both aligned to 64 bytes. What is kept must
   // last from `Prepare` to the last `Run`.
-  int64_t kept_bytes() const { return layout_.kept_bytes; }
-  int64_t scratch_bytes() const { return layout_.scratch_bytes; }
-
-  // Whether `Prepare` reads an input.
-  bool IsPrepared(int external) const;
-  bool CanOverwrite(int input, int output) const;
+  int64_t kept_bytes() const { return kept_bytes_; }
+  int64_t scratch_bytes() const { return scratch_bytes_; }
 
   void Bind(int external, const char* data) { Move(external + kAreas, data); }
-  void BindKept(char* data) { Move(kKept, data); }
-  void BindScratch(char* data) { Move(kScratch, data); }
+  void BindKept(const char* data) { Move(kKept, data); }
+  void BindScratch(const char* data) { Move(kScratch, data); }
 
   // Computes what depends only on invariant inputs. Both return false on an index out of range or
   // a division by zero.
-  bool Prepare(Spawn spawn) { return RunStages(0, schedule_.invariant_stages, spawn); }
-  bool Run(Spawn spawn) {
-    return RunStages(schedule_.invariant_stages, schedule_.stages.size(), spawn);
-  }
+  bool Prepare(Spawn spawn) { return RunStages(0, invariant_stages_, spawn); }
+  bool Run(Spawn spawn) { return RunStages(invariant_stages_, stages_.size(), spawn); }
 
  private:
   enum Base { kKept, kScratch, kLiterals, kAreas };
@@ -47,6 +49,7 @@ class Program {
   struct Pointer {
     char** address;
     int64_t offset;
+    int next;  // The next one into the same memory, or -1.
   };
   // How a call of a pass finds the addresses for a block. Passes are never written to while they
   // run, so other cores keep their copies of them.
@@ -62,22 +65,24 @@ class Program {
   void Move(int base, const char* data) {
     if (bases_[base] == data) return;
     char* const start = bases_[base] = const_cast<char*>(data);
-    for (const Pointer& pointer : pointers_[base]) *pointer.address = start + pointer.offset;
+    for (int i = first_pointers_[base]; i >= 0; i = pointers_[i].next)
+      *pointers_[i].address = start + pointers_[i].offset;
   }
 
   bool RunStages(int begin, int end, Spawn spawn);
   void RunPart(const Stage& stage, int part, int member) const;
 
-  Recipe* recipe_ = nullptr;
-  Schedule schedule_;
-  Layout layout_;
+  int64_t kept_bytes_ = 0, scratch_bytes_ = 0;
+  int invariant_stages_ = 0;
+  std::vector<Stage> stages_;
   // In the order of the schedule.
   std::vector<Call> calls_;
   std::vector<Stepper> steppers_;
   // By base: the areas, then the external buffers.
   std::vector<char*> bases_;
-  std::vector<std::vector<Pointer>> pointers_;
-  std::vector<int> external_buffers_;
+  std::vector<int> first_pointers_;
+  std::vector<Pointer> pointers_;
+  Fixtures fixtures_;
 };
 
 }  // namespace sluice::math

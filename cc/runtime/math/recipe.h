@@ -7,7 +7,7 @@
 #define SLUICE_CC_RUNTIME_MATH_RECIPE_H_
 
 #include <cstdint>
-#include <deque>
+#include <forward_list>
 #include <vector>
 
 #include "cc/runtime/math/simd/kernels.h"
@@ -17,7 +17,7 @@ namespace sluice::math {
 struct Buffer {
   enum class Kind : uint8_t {
     kExternal,  // An input or an output, whose address comes with each run.
-    kLiteral,   // Part of `Recipe::literals`.
+    kLiteral,   // Part of `Fixtures::literals`.
     kTemporary,
     kWorkspace,  // One for each thread, of no meaning outside its task.
   };
@@ -59,16 +59,20 @@ struct Task {
   int64_t slices() const { return call.*axis; }
 };
 
+// What the calls point to, which must stay where it is for as long as they run.
+struct Fixtures {
+  std::vector<char> literals;
+  std::forward_list<Call> inner_calls;
+  alignas(64) Signals signals;
+};
+
 struct Recipe {
   int threads = 1;
-  int externals = 0;
+  // The buffer that each external number stands for.
+  std::vector<int> externals;
   bool may_fail = false;
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
-  std::vector<char> literals;
-  // What the calls point to.
-  std::deque<Call> inner_calls;
-  alignas(64) Signals signals;
 };
 
 }  // namespace sluice::math

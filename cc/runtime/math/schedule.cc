@@ -19,6 +19,7 @@ constexpr int64_t kBlockBytes = 6 << 10;
 constexpr int64_t kMaxUnitBytes = 16 << 10;
 // The least work that pays for one more thread, and for one more part for each thread.
 constexpr float kMemberNanoseconds = 1200;
+constexpr float kBriefNanoseconds = 700;
 constexpr float kPartNanoseconds = 100'000;
 constexpr int kMaxPartsEach = 8;
 
@@ -79,8 +80,11 @@ void Schedule::AddStage(const Recipe& recipe, int begin, int end, const Level* l
     const int64_t unit_bytes = std::max<int64_t>(level->bytes / units, 1);
     if (granule == 1 && unit_bytes < 256) granule = unit_bytes < 32 ? 64 : 16;
     const int64_t granules = DivideUp(units, granule);
-    stage.members = std::clamp<float>(nanoseconds / kMemberNanoseconds, 1,
-                                      std::min<int64_t>({recipe.threads, kMaxTeamSize, granules}));
+    stage.is_brief = nanoseconds < 2 * kMemberNanoseconds;
+    const bool is_shared = nanoseconds >= kBriefNanoseconds && level->bytes > kLargeBytes;
+    stage.members =
+        std::clamp<float>(std::max<float>(nanoseconds / kMemberNanoseconds, 1 + is_shared), 1,
+                          std::min<int64_t>({recipe.threads, kMaxTeamSize, granules}));
     const float most_parts =
         std::clamp<int64_t>(units / stage.members / shortest, 1, kMaxPartsEach);
     stage.parts_each =

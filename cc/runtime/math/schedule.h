@@ -26,6 +26,8 @@ struct Stage {
   int64_t part = 0;
   int members = 1;
   int parts_each = 1;
+  // Too short to wake a thread for, but worth sharing with one that is waiting.
+  bool is_brief = false;
 };
 
 // Whether each slice of the task keeps to its own equal share of the operand's buffer.

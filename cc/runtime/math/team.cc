@@ -45,6 +45,8 @@ struct Team {
   Lane lanes[kMaxTeamSize];
 };
 
+thread_local std::shared_ptr<Team> team;
+
 // Helpers run only their own parts: the caller is the one who takes up the slack.
 void Help(Lane& lane, int member) {
   const unsigned rounding = _mm_getcsr();
@@ -69,8 +71,12 @@ void Help(Lane& lane, int member) {
 
 }  // namespace
 
+bool IsTeamWaiting() {
+  return team != nullptr && team->lanes[1].is_staffed.load(std::memory_order_relaxed);
+}
+
 void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> work, Spawn spawn) {
-  thread_local const std::shared_ptr<Team> team = std::make_shared<Team>();
+  if (team == nullptr) team = std::make_shared<Team>();
   Lane* const lanes = team->lanes;
   for (int member = 1; member < members; ++member) {
     Lane& lane = lanes[member];

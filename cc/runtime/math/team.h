@@ -23,6 +23,9 @@ using Spawn = absl::FunctionRef<void(std::function<void()>)>;
 // the same parts every time, so their data stays in its core's cache.
 void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> work, Spawn spawn);
 
+// Whether a helper of the calling thread is ready for work.
+bool IsTeamWaiting();
+
 }  // namespace sluice::math
 
 #endif  // SLUICE_CC_RUNTIME_MATH_TEAM_H_

@@ -27,6 +27,7 @@ constexpr KernelSet SLUICE_INSTRUCTION_SET = {
     FindLocator<LocateInCols>,
     FindProduct,
     FindDotRows,
+    FindAddRows,
 };
 
 }  // namespace sluice::math

@@ -95,6 +95,8 @@ struct KernelSet {
   Kernel (*product)(Type type, int64_t rows, int64_t cols, bool has_workspace);
   // The same, where the rows of A and the columns of B are contiguous.
   Kernel (*dot_rows)(Type type);
+  // The same, where A is one row and the rows of B are contiguous.
+  Kernel (*add_rows)(Type type);
 };
 
 // The widest set that this processor runs and the variable SLUICE_MAX_ISA allows.

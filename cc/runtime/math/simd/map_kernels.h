@@ -113,7 +113,19 @@ void DivideIntegers(const Call& call) {
     T* out = reinterpret_cast<T*>(call.data[0] + row * call.stride[0]);
     const T* left = reinterpret_cast<const T*>(call.data[1] + row * call.stride[1]);
     const T* right = reinterpret_cast<const T*>(call.data[2] + row * call.stride[2]);
-    for (int64_t col = 0; col < call.cols; ++col) {
+    int64_t col = 0;
+    if constexpr (sizeof(T) == 4 && Splats == 2) {
+      // A quotient of doubles is exact enough for these, and much quicker.
+      using Narrow = Vector<T, kVectorBytes / 2>;
+      for (const T b = *right; b > 0 && col + kLanes<double> <= call.cols; col += kLanes<double>) {
+        const Narrow a = Read<Narrow>(left + col);
+        const Packet<double> ratio = __builtin_convertvector(a, Vector<double>) / double(b);
+        const Narrow quotient =
+            __builtin_convertvector(Vector<double>(eigen::pfloor(ratio)), Narrow);
+        Write(out + col, Remainder ? a - quotient * b : quotient);
+      }
+    }
+    for (; col < call.cols; ++col) {
       const T a = left[Splats & 1 ? 0 : col], b = right[Splats & 2 ? 0 : col];
       if (b == 0) return Fail(call);
       const T quotient = b == -1 ? -a : a / b, remainder = a - quotient * b;

@@ -182,7 +182,7 @@ Kernel FindProduct(Type type, int64_t rows, int64_t cols, bool has_workspace) {
 // The products of one row of A with `Count` rows of B.
 template <class T, int Count>
 SLUICE_INLINE void Dots(char* out, const char* a, const char* b, int64_t b_stride, int64_t depth) {
-  constexpr int kWays = Count == 1 ? 4 : 1;
+  constexpr int kWays = Count == 1 ? 4 : 2;
   Vector<T> sums[kWays][Count] = {};
   const auto advance = [&](Vector<T>(&row)[Count], auto... count) {
     const Vector<T> left = Values<T>::Load(a, count...);
@@ -193,13 +193,12 @@ SLUICE_INLINE void Dots(char* out, const char* a, const char* b, int64_t b_strid
     a += kVectorBytes;
     b += kVectorBytes;
   };
-  if constexpr (kWays > 1) {
-    for (; depth >= kWays * kLanes<T>; depth -= kWays * kLanes<T>) {
-      SLUICE_UNROLL
-      for (int way = 0; way < kWays; ++way) advance(sums[way]);
-    }
-    sums[0][0] = (sums[0][0] + sums[1][0]) + (sums[2][0] + sums[3][0]);
+  for (; depth >= kWays * kLanes<T>; depth -= kWays * kLanes<T>) {
+    SLUICE_UNROLL
+    for (int way = 0; way < kWays; ++way) advance(sums[way]);
   }
+  SLUICE_UNROLL
+  for (int i = Count; i < kWays * Count; ++i) sums[0][i % Count] += sums[i / Count][i % Count];
   for (; depth >= kLanes<T>; depth -= kLanes<T>) advance(sums[0]);
   if (depth > 0) advance(sums[0], static_cast<int>(depth));
   SLUICE_UNROLL
@@ -208,7 +207,7 @@ SLUICE_INLINE void Dots(char* out, const char* a, const char* b, int64_t b_strid
 
 template <class T>
 __attribute__((flatten)) void DotRows(const Call& call) {
-  constexpr int kGroup = 8;
+  constexpr int kGroup = 4;
   const int64_t groups = call.cols / kGroup, b_stride = call.step[2];
   const bool backwards = call.signals->backwards;
   const auto run = [&](auto count, int64_t col) {
@@ -227,6 +226,42 @@ __attribute__((flatten)) void DotRows(const Call& call) {
 
 Kernel FindDotRows(Type type) {
   return type == Type::kFloat ? DotRows<float> : type == Type::kDouble ? DotRows<double> : nullptr;
+}
+
+// Adds `Count` rows of B, each times its element of A, to C.
+template <class T, int Count>
+SLUICE_INLINE void AddScaled(const Call& call, int64_t first) {
+  Vector<T> factors[Count];
+  SLUICE_UNROLL
+  for (int i = 0; i < Count; ++i)
+    factors[i] = Values<T>::Repeat(call.data[1] + (first + i) * call.step[1]);
+  const int64_t b_stride = call.stride[2];
+  const char* b = call.data[2] + first * b_stride;
+  char* c = call.data[0];
+  const auto advance = [&](auto... count) {
+    Vector<T> sum = first == 0 ? Vector<T>{} : Values<T>::Load(c, count...);
+    SLUICE_UNROLL
+    for (int i = 0; i < Count; ++i)
+      sum = MultiplyAdd<T>(factors[i], Values<T>::Load(b + i * b_stride, count...), sum);
+    Values<T>::Store(c, sum, count...);
+    b += kVectorBytes;
+    c += kVectorBytes;
+  };
+  int64_t cols = call.cols;
+  for (; cols >= kLanes<T>; cols -= kLanes<T>) advance();
+  if (cols > 0) advance(static_cast<int>(cols));
+}
+
+template <class T>
+__attribute__((flatten)) void AddRows(const Call& call) {
+  constexpr int kGroup = 4;
+  int64_t row = 0;
+  for (; row + kGroup <= call.depth; row += kGroup) AddScaled<T, kGroup>(call, row);
+  for (; row < call.depth; ++row) AddScaled<T, 1>(call, row);
+}
+
+Kernel FindAddRows(Type type) {
+  return type == Type::kFloat ? AddRows<float> : type == Type::kDouble ? AddRows<double> : nullptr;
 }
 
 }  // namespace

@@ -65,15 +65,26 @@ struct ReduceRows {
   }
 };
 
+// Wide strips hide the latency of each step down a column.
+template <class Fold, class T>
+SLUICE_INLINE void ByStrips(const Call& call) {
+  constexpr int kCount = kLanes<T>;
+  int64_t col = 0;
+  for (; col + 4 * kCount <= call.cols; col += 4 * kCount) Fold::template Strip<4>(call, col);
+  if (col + 2 * kCount <= call.cols) {
+    Fold::template Strip<2>(call, col);
+    col += 2 * kCount;
+  }
+  if (col + kCount <= call.cols) {
+    Fold::template Strip<1>(call, col);
+    col += kCount;
+  }
+  if (col < call.cols) Fold::template Strip<1>(call, col, static_cast<int>(call.cols - col));
+}
+
 template <class Combine, class T>
 struct ReduceCols {
-  static void Run(const Call& call) {
-    constexpr int kCount = kLanes<T>;
-    int64_t col = 0;
-    for (; col + 4 * kCount <= call.cols; col += 4 * kCount) Strip<4>(call, col);
-    for (; col + kCount <= call.cols; col += kCount) Strip<1>(call, col);
-    if (col < call.cols) Strip<1>(call, col, static_cast<int>(call.cols - col));
-  }
+  static void Run(const Call& call) { ByStrips<ReduceCols, T>(call); }
 
   template <int Vectors, class... Count>
   static SLUICE_INLINE void Strip(const Call& call, int64_t col, Count... count) {
@@ -153,20 +164,30 @@ template <bool Largest, class T>
 struct LocateInCols {
   using S = Search<Largest, T>;
 
-  static void Run(const Call& call) {
-    using Positions = Vector<int32_t, kLanes<T> * sizeof(int32_t)>;
-    for (int64_t col = 0; col < call.cols; col += kLanes<T>) {
-      const int count = Smaller(call.cols - col, kLanes<T>);
-      Vector<T> best = Splat(S::kWorst);
-      Vector<Bits<T>> where = {}, here = {};
-      const char* in = call.data[1] + col * sizeof(T);
-      for (int64_t row = 0; row < call.rows; ++row, in += call.stride[1], here += 1) {
-        const Vector<T> values = Values<T>::Load(in, count);
-        where = S::Beats(values, best) ? here : where;
-        best = S::Apply(best, values);
+  static void Run(const Call& call) { ByStrips<LocateInCols, T>(call); }
+
+  template <int Vectors>
+  static SLUICE_INLINE void Strip(const Call& call, int64_t col, int count = kLanes<T>) {
+    Vector<T> best[Vectors];
+    Vector<Bits<T>> where[Vectors] = {}, here = {};
+    SLUICE_UNROLL
+    for (int i = 0; i < Vectors; ++i) best[i] = Splat(S::kWorst);
+    const char* in = call.data[1] + col * sizeof(T);
+    for (int64_t row = 0; row < call.rows; ++row, in += call.stride[1], here += 1) {
+      SLUICE_UNROLL
+      for (int i = 0; i < Vectors; ++i) {
+        const char* from = in + i * kVectorBytes;
+        const Vector<T> values =
+            count == kLanes<T> ? Values<T>::Load(from) : Values<T>::Load(from, count);
+        where[i] = S::Beats(values, best[i]) ? here : where[i];
+        best[i] = S::Apply(best[i], values);
       }
+    }
+    SLUICE_UNROLL
+    for (int i = 0; i < Vectors; ++i, col += kLanes<T>) {
       Vector<int32_t> narrow = {};
-      Write(&narrow, __builtin_convertvector(where, Positions));
+      Write(&narrow,
+            __builtin_convertvector(where[i], Vector<int32_t, kLanes<T> * sizeof(int32_t)>));
       Values<int32_t>::Store(call.data[0] + col * sizeof(int32_t), narrow, count);
     }
   }

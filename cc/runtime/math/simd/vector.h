@@ -105,6 +105,11 @@ struct Values {
 
   static SLUICE_INLINE void Store(char* to, V value, int count) {
 #if defined(__AVX512F__)
+    // A wide store that straddles two cache lines is slow, however little of it is in use.
+    if (count * sizeof(T) <= 16) {
+      return _mm_mask_storeu_epi8(to, _bzhi_u32(-1, count * sizeof(T)),
+                                  _mm512_castsi512_si128((__m512i)value));
+    }
     const uint64_t mask = _bzhi_u64(-1, count);
     if constexpr (sizeof(T) == 8) return _mm512_mask_storeu_epi64(to, mask, (__m512i)value);
     if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_epi32(to, mask, (__m512i)value);

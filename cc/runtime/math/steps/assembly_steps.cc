@@ -1,4 +1,4 @@
-// Steps that need no program: joining values of any size, scattering in place, and Where.
+// Steps that need no program: joining values of any size, and scattering in place.
 
 #include <algorithm>
 #include <cstring>
@@ -163,38 +163,8 @@ std::unique_ptr<Step> MakeScatter(const Node& node, Binder& binder) {
   return combine != nullptr ? std::make_unique<Scatter>(node, binder, combine) : nullptr;
 }
 
-// The positions of the true elements of a vector.
-class Where final : public Step {
- public:
-  Where(const Node& node, Binder& binder)
-      : flags_(binder.input(node.inputs[0])), result_(binder.output(node.outputs[0])) {}
-
-  bool Run(Frame& frame) override {
-    if (flags_->rank() != 1) return false;
-    const uint8_t* flags = flags_->data<uint8_t>();
-    const int64_t count = flags_->size() - std::count(flags, flags + flags_->size(), 0);
-    int64_t* positions = frame.Allocate<int64_t>(*result_, Shape{count, 1});
-    if (positions == nullptr) return false;
-    // Writing before testing avoids a branch that no processor could predict.
-    for (int64_t i = 0, found = 0; found < count; ++i) {
-      positions[found] = i;
-      found += flags[i] != 0;
-    }
-    return true;
-  }
-
- private:
-  const Input flags_;
-  Value* const result_;
-};
-
-std::unique_ptr<Step> MakeWhere(const Node& node, Binder& binder) {
-  return node.inputs[0]->dtype == tensorflow::DT_BOOL ? std::make_unique<Where>(node, binder)
-                                                      : nullptr;
-}
-
 const bool registered =
-    RegisterStep({"ConcatV2", "Pack"}, MakeJoin) && RegisterStep({"Where"}, MakeWhere) &&
+    RegisterStep({"ConcatV2", "Pack"}, MakeJoin) &&
     RegisterStep({"TensorScatterUpdate", "TensorScatterAdd", "TensorScatterSub"}, MakeScatter);
 
 }  // namespace

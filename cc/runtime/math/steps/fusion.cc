@@ -40,6 +40,11 @@ bool RunsAlone(const Node& node) {
       std::all_of(node.outputs.begin(), node.outputs.end(), IsBookkeeping)) {
     return true;
   }
+  const auto is_empty = [](const Wire* wire) {
+    return wire->shape_hint && wire->shape_hint->size() == 0;
+  };
+  // An empty result would send its whole group to the kernels.
+  if (std::any_of(node.outputs.begin(), node.outputs.end(), is_empty)) return true;
   if (node.op == "StridedSlice" || node.op == "Slice") {
     return !std::all_of(inputs.begin() + 1, inputs.end(), is_constant);
   }

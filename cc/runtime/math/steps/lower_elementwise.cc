@@ -22,7 +22,9 @@ View Less(N n, const View& a, const View& b) { return n.Map(Op::kLess, {a, b}); 
 View Select(N n, const View& flag, const View& a, const View& b) {
   return n.Map(Op::kSelect, {flag, a, b});
 }
-View ExpMinusOne(N n, const View& x) { return n.Map(Op::kSub, {n.Map(Op::kExp, {x}), n.Like(1)}); }
+View Relu(N n) { return n.Map(Op::kMax, {n.in(0), n.Like(0)}); }
+View IsNegative(N n) { return Less(n, n.in(0), n.Like(0)); }
+View ExpMinusOne(N n) { return n.Map(Op::kSub, {n.Map(Op::kExp, {n.in(0)}), n.Like(1)}); }
 View OnePlusAbs(N n, const View& x) { return Add(n, n.Map(Op::kAbs, {x}), n.Like(1)); }
 
 View UnlessZero(N n, const View& x, const View& value) {
@@ -83,7 +85,7 @@ void AddDirect(Rules& rules) {
       {"Exp", kReal, Op::kExp}, {"Expm1", kReal, Op::kExpm1}, {"Log", kReal, Op::kLog},
       {"Log1p", kReal, Op::kLog1p}, {"Softplus", kReal, Op::kSoftplus}, {"Sin", kReal, Op::kSin},
       {"Cos", kReal, Op::kCos}, {"Tan", kReal, Op::kTan}, {"Atan", kReal, Op::kAtan},
-      {"Erf", kReal, Op::kErf}};
+      {"Erf", kReal, Op::kErf}, {"Tanh", kReal, Op::kTanh}, {"Sigmoid", kReal, Op::kSigmoid}};
   constexpr Direct kBinary[] = {
       {"Add", kNumber, Op::kAdd}, {"AddV2", kNumber, Op::kAdd}, {"Sub", kNumber, Op::kSub},
       {"Mul", kNumber, Op::kMul}, {"Div", kReal, Op::kDiv}, {"RealDiv", kReal, Op::kDiv},
@@ -153,6 +155,13 @@ void AddComposites(Rules& rules) {
   add({"Square"}, kNumber, [](N n) { return Square(n, n.in(0)); });
   add({"Reciprocal", "Inv"}, kReal, [](N n) { return Div(n, n.Like(1), n.in(0)); });
   add({"Softsign"}, kReal, [](N n) { return Div(n, n.in(0), OnePlusAbs(n, n.in(0))); });
+  add({"Relu"}, kReal, Relu);
+  add({"Relu6"}, kReal, [](N n) { return n.Map(Op::kMin, {Relu(n), n.Like(6)}); });
+  add({"Elu"}, kReal, [](N n) { return Select(n, IsNegative(n), ExpMinusOne(n), n.in(0)); });
+  add({"Selu"}, kReal, [](N n) {
+    return Select(n, IsNegative(n), Mul(n, n.Like(kSeluScaleAlpha), ExpMinusOne(n)),
+                  Mul(n, n.Like(kSeluScale), n.in(0)));
+  });
   add({"Greater"}, kNumber, [](N n) { return Less(n, n.in(1), n.in(0)); });
   add({"GreaterEqual"}, kNumber, [](N n) { return n.Map(Op::kLessEqual, {n.in(1), n.in(0)}); });
   add({"LogicalNot"}, Types::kAny, [](N n) { return n.Map(Op::kXor, {n.in(0), n.Like(1)}); });
@@ -177,24 +186,24 @@ void AddComposites(Rules& rules) {
   });
 }
 
+Lowering BiasAdd(const Node& node) {
+  if (node.string_attr("data_format") != "NHWC") return nullptr;
+  return [](N n) {
+    Require(n.in(0).rank >= 2 && n.in(1).shape() == n.in(0).shape().last(1));
+    n.out() = Add(n, n.in(0), n.in(1));
+  };
+}
+
+Lowering Cast(const Node& node) {
+  if (node.bool_attr("Truncate")) return nullptr;
+  return [type = *TypeOf(node.outputs[0]->dtype)](N n) { n.out() = n.builder.Cast(n.in(0), type); };
+}
+
+Lowering LeakyRelu(const Node& node) {
+  return [alpha = node.float_attr("alpha")](N n) { n.out() = Leak(n, n.in(0), n.in(0), alpha); };
+}
+
 }  // namespace
-
-View AddBias(N n, const View& value, const View& bias) {
-  Require(value.rank >= 2 && bias.rank == 1 && bias.dims[0] == value.dims[value.rank - 1]);
-  return Add(n, value, bias);
-}
-
-View Activate(N n, std::string_view op, const View& x, float alpha) {
-  if (op == "Tanh") return n.Map(Op::kTanh, {x});
-  if (op == "Sigmoid") return n.Map(Op::kSigmoid, {x});
-  if (op == "Relu") return n.Map(Op::kMax, {x, n.Like(0)});
-  if (op == "Relu6") return n.Map(Op::kMin, {Activate(n, "Relu", x, 0), n.Like(6)});
-  if (op == "LeakyRelu") return Leak(n, x, x, alpha);
-  if (op == "Elu") return Select(n, Less(n, x, n.Like(0)), ExpMinusOne(n, x), x);
-  Require(op == "Selu");
-  return Select(n, Less(n, x, n.Like(0)), Mul(n, n.Like(kSeluScaleAlpha), ExpMinusOne(n, x)),
-                Mul(n, n.Like(kSeluScale), x));
-}
 
 void AddElementwiseRules(Rules& rules) {
   AddDirect(rules);
@@ -202,22 +211,9 @@ void AddElementwiseRules(Rules& rules) {
   AddComposites(rules);
   rules.AddPlain({"Select"}, Types::kAny, SelectRows);
   rules.Add({"Pow"}, {Types::kReal, Power});
-  rules.Add({"Tanh", "Sigmoid", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu"},
-            {Types::kReal, [](const Node& node) {
-               return [op = node.op, alpha = node.float_attr("alpha")](N n) {
-                 n.out() = Activate(n, op, n.in(0), alpha);
-               };
-             }});
-  rules.Add({"BiasAdd"}, {Types::kNumber, [](const Node& node) -> Lowering {
-                            if (node.string_attr("data_format") != "NHWC") return nullptr;
-                            return [](N n) { n.out() = AddBias(n, n.in(0), n.in(1)); };
-                          }});
-  rules.Add({"Cast"}, {Types::kAny, [](const Node& node) -> Lowering {
-                         if (node.bool_attr("Truncate")) return nullptr;
-                         return [type = *TypeOf(node.outputs[0]->dtype)](N n) {
-                           n.out() = n.builder.Cast(n.in(0), type);
-                         };
-                       }});
+  rules.Add({"LeakyRelu"}, {Types::kReal, LeakyRelu});
+  rules.Add({"BiasAdd"}, {Types::kNumber, BiasAdd});
+  rules.Add({"Cast"}, {Types::kAny, Cast});
 }
 
 }  // namespace sluice::math

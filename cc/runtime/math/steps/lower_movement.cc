@@ -190,9 +190,15 @@ void Pad(N n) {
   n.builder.Copy(inner, x);
 }
 
+void Slice(N n) {
+  n.out() = Window(n.in(0), n.parameter(1), n.parameter(2));
+  Require(n.out().size() > 0);
+}
+
 Lowering StridedSlice(const Node& node) {
   return [masks = SliceMasks(node)](N n) {
     n.out() = StridedWindow(n.in(0), masks, n.parameter(1), n.parameter(2), n.parameter(3));
+    Require(n.out().size() > 0);
   };
 }
 
@@ -249,7 +255,7 @@ void AddMovementRules(Rules& rules) {
   rules.AddPlain({"Reshape"}, kAny, Reshape, 0b10);
   rules.AddPlain({"ExpandDims"}, kAny, ExpandDims, 0b10);
   rules.Add({"Squeeze"}, {kAny, Squeeze});
-  rules.AddPlain({"Transpose", "_MklTranspose"}, kAny, Transpose, 0b10);
+  rules.AddPlain({"Transpose"}, kAny, Transpose, 0b10);
   rules.AddPlain({"ReverseV2"}, kAny, Reverse, 0b10);
   rules.AddPlain({"Tile"}, kAny, Tile, 0b10);
   rules.AddPlain({"Roll"}, kAny, Roll, 0b110);
@@ -259,9 +265,7 @@ void AddMovementRules(Rules& rules) {
   rules.Add({"GatherV2"}, {kAny, Gather, 0b100});
   rules.Add({"OneHot"}, {Types::kInteger, OneHot, 0b10});
   rules.AddPlain({"Fill"}, kAny, Fill, 0b1);
-  rules.AddPlain(
-      {"Slice"}, kAny, [](N n) { n.out() = Window(n.in(0), n.parameter(1), n.parameter(2)); },
-      0b110);
+  rules.AddPlain({"Slice"}, kAny, Slice, 0b110);
   rules.AddPlain(
       {"BroadcastTo"}, kAny, [](N n) { n.out() = n.in(0).BroadcastTo(n.list(1)); }, 0b10);
   rules.AddPlain({"ZerosLike"}, kAny,

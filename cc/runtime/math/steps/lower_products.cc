@@ -1,4 +1,4 @@
-// Matrix products, under their several names, and Einsum.
+// Matrix products and Einsum.
 
 #include <algorithm>
 #include <string>
@@ -37,29 +37,6 @@ Lowering BatchMatMul(const Node& node) {
     Require(x.rank >= 2 && y.rank >= 2);
     Require(broadcasts || x.shape().first(x.rank - 2) == y.shape().first(y.rank - 2));
     n.out() = Multiply(n, a, b);
-  };
-}
-
-// Grappler's fusion of a product with a bias, and then perhaps a sum or an activation.
-Lowering FusedMatMul(const Node& node) {
-  const std::vector<std::string> ops = node.string_list_attr("fused_ops");
-  const std::string last = ops.size() == 2 ? ops[1] : "";
-  const std::string_view known[] = {"",    "Add",       "Relu", "Relu6",
-                                    "Elu", "LeakyRelu", "Tanh", "Sigmoid"};
-  if (ops.empty() || ops.size() > 2 || ops[0] != "BiasAdd" ||
-      node.inputs.size() != 3 + (last == "Add") ||
-      std::find(std::begin(known), std::end(known), last) == std::end(known)) {
-    return nullptr;
-  }
-  return [last, product = MatMul(node), alpha = node.float_attr("leakyrelu_alpha")](N n) {
-    product(n);
-    n.out() = AddBias(n, n.out(), n.in(2));
-    if (last == "Add") {
-      Require(n.in(3).shape() == n.out().shape());
-      n.out() = n.Map(Op::kAdd, {n.out(), n.in(3)});
-    } else if (!last.empty()) {
-      n.out() = Activate(n, last, n.out(), alpha);
-    }
   };
 }
 
@@ -127,11 +104,9 @@ Lowering Einsum(const Node& node) {
 }  // namespace
 
 void AddProductRules(Rules& rules) {
-  rules.Add({"MatMul", "_MklMatMul"}, {Types::kReal, MatMul});
-  rules.Add({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "_MklBatchMatMulV2"},
-            {Types::kReal, BatchMatMul});
-  rules.Add({"_FusedMatMul", "_MklNativeFusedMatMul"}, {Types::kReal, FusedMatMul});
-  rules.Add({"Einsum", "_MklEinsum"}, {Types::kReal, Einsum});
+  rules.Add({"MatMul"}, {Types::kReal, MatMul});
+  rules.Add({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"}, {Types::kReal, BatchMatMul});
+  rules.Add({"Einsum"}, {Types::kReal, Einsum});
 }
 
 }  // namespace sluice::math

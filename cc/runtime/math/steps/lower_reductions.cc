@@ -77,7 +77,7 @@ void AddReductionRules(Rules& rules) {
   rules.Add({"All"}, Reduction(Types::kAny, Op::kMin));
   rules.Add({"ArgMax"}, Position(Op::kMax));
   rules.Add({"ArgMin"}, Position(Op::kMin));
-  rules.AddPlain({"Softmax", "_MklSoftmax"}, Types::kReal, Softmax);
+  rules.AddPlain({"Softmax"}, Types::kReal, Softmax);
   rules.AddPlain({"LogSoftmax"}, Types::kReal, LogSoftmax);
   rules.Add({"BiasAddGrad"}, {Types::kNumber, BiasGradient});
 }

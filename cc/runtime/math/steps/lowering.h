@@ -85,10 +85,6 @@ void AddReductionRules(Rules& rules);
 // Null if there is none.
 const Rule* RuleFor(const Node& node);
 
-// Shared between the rules.
-View AddBias(const Operands& node, const View& value, const View& bias);
-View Activate(const Operands& node, std::string_view op, const View& x, float alpha);
-
 }  // namespace sluice::math
 
 #endif  // SLUICE_CC_RUNTIME_MATH_STEPS_LOWERING_H_

@@ -1,6 +1,7 @@
 // Slices whose place changes from run to run. A contiguous one shares the memory of its source.
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cc/runtime/math/steps/lowering.h"
@@ -40,26 +41,26 @@ void CopyOut(char* to, const char* from, const View& view, int axis) {
 class SliceStep : public Step {
  public:
   SliceStep(const Node& node, Binder& binder) : result_(binder.output(node.outputs[0])) {
-    for (const Wire* wire : node.inputs) inputs_.push_back(binder.input(wire));
+    for (const Wire* wire : node.inputs) {
+      is_fixed_ &= inputs_.empty() || wire->constant != nullptr;
+      inputs_.push_back(binder.input(wire));
+    }
   }
 
   bool Run(Frame& frame) final {
     const Value& source = *inputs_[0];
-    if (source.size() == 0) return false;
-    if (int64_t row; source.rank() > 0 && IsOneRow(row)) {
-      if (source.shape() != source_shape_) {
-        source_shape_ = source.shape();
-        row_shape_ = source_shape_.WithoutAxis(0);
+    if (source.rank() == 0 || source.rank() > kMaxRank || source.size() == 0) return false;
+    if (int64_t row; IsOneRow(row)) {
+      if (source.shape() != rows_shape_) {
+        rows_shape_ = source.shape();
+        row_shape_ = rows_shape_.WithoutAxis(0);
       }
       if (row < 0 || row >= source.dim(0)) return false;
       frame.View(source, row * row_shape_.size(), row_shape_, *result_);
       return true;
     }
-    try {
-      return Extract(frame, source, Select(ViewOf(source)));
-    } catch (const Declined&) {
-      return false;
-    }
+    if (!is_fixed_ || source.shape() != source_shape_) FindWindow(source);
+    return window_ && Extract(frame, source);
   }
 
  protected:
@@ -73,25 +74,38 @@ class SliceStep : public Step {
   // Larger copies are worth the kernel's threads.
   static constexpr int64_t kMaxCopiedBytes = 512 << 10;
 
-  bool Extract(Frame& frame, const Value& source, View window) {
-    const Shape shape(window.shape());
-    if (window.is_dense()) {
-      frame.View(source, window.offset, shape, *result_);
+  void FindWindow(const Value& source) {
+    source_shape_ = source.shape();
+    try {
+      window_ = Select(ViewOf(source));
+      window_shape_ = Shape(window_->shape());
+      Collapse(absl::MakeSpan(&*window_, 1));
+    } catch (const Declined&) {
+      window_.reset();
+    }
+  }
+
+  bool Extract(Frame& frame, const Value& source) {
+    const View& window = *window_;
+    if (window_shape_.size() == 0 || window.is_dense()) {
+      frame.View(source, window.offset, window_shape_, *result_);
       return true;
     }
     if (!source.is_plain() || source.element_bytes() != BytesOf(window.type) ||
         window.bytes() > kMaxCopiedBytes) {
       return false;
     }
-    char* data = frame.Allocate(*result_, shape);
+    char* data = frame.Allocate(*result_, window_shape_);
     if (data == nullptr) return false;
-    Collapse(absl::MakeSpan(&window, 1));
     CopyOut(data, source.data() + window.offset * source.element_bytes(), window, 0);
     return true;
   }
 
   Value* const result_;
-  Shape source_shape_, row_shape_;
+  // Whether the window depends on nothing but the source's shape.
+  bool is_fixed_ = true;
+  Shape rows_shape_, row_shape_, source_shape_, window_shape_;
+  std::optional<View> window_;
 };
 
 class StridedSlice final : public SliceStep {

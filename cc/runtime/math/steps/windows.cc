@@ -7,6 +7,16 @@
 
 namespace sluice::math {
 
+namespace {
+
+View Range(View x, int axis, int64_t first, int64_t count, int64_t step) {
+  if (count > 0) return x.Sliced(axis, first, count, step);
+  x.dims[axis] = 0;
+  return x;
+}
+
+}  // namespace
+
 SliceMasks::SliceMasks(const Node& node)
     : begin(node.int_attr("begin_mask")),
       end(node.int_attr("end_mask")),
@@ -52,7 +62,7 @@ View StridedWindow(const View& x, const SliceMasks& masks, const Value& begin, c
       const int64_t last = masks.end >> i & 1 ? (step > 0 ? high : low)
                                               : std::clamp(from_start(lasts[i]), low, high);
       count = step == 1 ? last - first : (last - first + step + (step > 0 ? -1 : 1)) / step;
-      window = window.Sliced(result_axis++, first, count, step);
+      window = Range(window, result_axis++, first, count, step);
     }
     if (ranges != nullptr) sliced = sliced.Sliced(axis, first, count, step);
     ++axis;
@@ -66,9 +76,9 @@ View Window(const View& x, const Value& begin, const Value& size) {
   Require(firsts.size() == x.rank && counts.size() == x.rank);
   View window = x;
   for (int axis = 0; axis < x.rank; ++axis) {
-    Require(firsts[axis] >= 0);
-    window = window.Sliced(axis, firsts[axis],
-                           counts[axis] == -1 ? x.dims[axis] - firsts[axis] : counts[axis]);
+    Require(0 <= firsts[axis] && firsts[axis] <= x.dims[axis] && counts[axis] >= -1);
+    window = Range(window, axis, firsts[axis],
+                   counts[axis] == -1 ? x.dims[axis] - firsts[axis] : counts[axis], 1);
   }
   return window;
 }

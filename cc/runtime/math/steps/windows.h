@@ -1,4 +1,4 @@
-// The parts of a tensor that StridedSlice and Slice select.
+// The parts of a tensor that StridedSlice and Slice select. Unlike other views, these may be empty.
 
 #ifndef SLUICE_CC_RUNTIME_MATH_STEPS_WINDOWS_H_
 #define SLUICE_CC_RUNTIME_MATH_STEPS_WINDOWS_H_
