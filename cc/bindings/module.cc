@@ -1,6 +1,7 @@
 // `tf_sluice._native`: the few calls that Python makes into the op library.
 #include <pybind11/pybind11.h>
 
+#include "cc/bindings/functionalize.h"
 #include "cc/bindings/graph_edits.h"
 #include "cc/bindings/runtime.h"
 #include "cc/ops/settings.h"
@@ -14,6 +15,7 @@ PYBIND11_MODULE(_native, module) {
   // Before the C++ statics that the compiler uses are destroyed.
   pybind11::module_::import("atexit").attr("register")(
       pybind11::cpp_function(&sluice::jit::StopBackgroundCompilation));
+  sluice::BindFunctionalize(module);
   sluice::BindGraphEdits(module);
   sluice::BindRuntime(module);
 }

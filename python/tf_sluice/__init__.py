@@ -9,9 +9,11 @@ from tf_sluice.explanation import explain
 from tf_sluice.frontend.conditionals import case, cond, switch_case
 from tf_sluice.frontend.loops import while_loop
 from tf_sluice.frontend.sequences import foldl, foldr, map_fn, scan
+from tf_sluice.legacy.convert import FunctionalizeError, functionalize
 from tf_sluice.portable import export, to_stock
 
 __all__ = [
+    "FunctionalizeError",
     "case",
     "cond",
     "disable",
@@ -21,6 +23,7 @@ __all__ = [
     "foldl",
     "foldr",
     "functional",
+    "functionalize",
     "map_fn",
     "scan",
     "switch_case",

@@ -21,6 +21,7 @@ from tensorflow.python.framework import (
     auto_control_deps_utils,
     func_graph,
     function_def_to_graph,
+    meta_graph,
     op_def_registry,
     ops,
     random_seed,

@@ -1,0 +1,3 @@
+from tf_sluice.cli.main import run
+
+run()

@@ -1,0 +1,1 @@
+"""The `sluice` command. Each subcommand is a module, listed in `main.COMMANDS`."""
