@@ -3,6 +3,8 @@
 // Sluice ops that our kernels cannot run become stock ops. Under `sluice.enable()`, stock ops that
 // they can run become Sluice ops. Functions are changed in copies, since a session's library is
 // sent again whenever its graph grows. Anything that XLA is to compile is left alone.
+#include "cc/passes/dialect_pass.h"
+
 #include <map>
 #include <string>
 #include <tuple>
@@ -257,6 +259,11 @@ class DialectPass : public tensorflow::GraphOptimizationPass {
 };
 
 }  // namespace
+
+absl::Status ChooseDialects(const tensorflow::GraphOptimizationPassOptions& options) {
+  return DialectPass().Run(options);
+}
+
 }  // namespace sluice
 
 namespace tensorflow {

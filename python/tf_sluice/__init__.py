@@ -10,6 +10,7 @@ from tf_sluice.frontend.conditionals import case, cond, switch_case
 from tf_sluice.frontend.loops import while_loop
 from tf_sluice.frontend.sequences import foldl, foldr, map_fn, scan
 from tf_sluice.legacy.convert import FunctionalizeError, functionalize
+from tf_sluice.legacy.loading import load_legacy
 from tf_sluice.portable import export, to_stock
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "foldr",
     "functional",
     "functionalize",
+    "load_legacy",
     "map_fn",
     "scan",
     "switch_case",

@@ -193,6 +193,7 @@ class Builder {
     SetTypes(op, "Tin", op->inputs);
     SetTypes(op, "Tout", bodies_[conditional.sides[0]->id].results);
     SetOutputShapes(op);
+    AllowLowering(op);
     if (!is_case) op->set_attr("Tcond").set_type(tensorflow::DT_BOOL);
     op->inputs.insert(op->inputs.begin(), predicate);
   }

@@ -149,7 +149,7 @@ NodeSet Placement::Needed() const {
   for (Node* node : nodes_) {
     const bool outermost = node->region->depth == 0;
     const bool always_runs = body_.usage == Usage::kWhole && node->state >= State::kScratch;
-    if (always_runs || (outermost && (!node->generated || node->requested))) need(node);
+    if (always_runs || (outermost && IsNamed(node, body_.usage))) need(node);
   }
   while (!pending.empty()) {
     Node* node = pending.back();

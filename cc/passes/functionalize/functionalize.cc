@@ -176,8 +176,8 @@ class Converter {
     }
     RemoveReferenceFlow(graph, body);
     InferShapes(graph, library_, body.nodes, graph_def_->versions().producer());
-    SliceLoops(graph, body);
     AssignConditions(graph, body.nodes);
+    SliceLoops(graph, body);
     StructureLoops(graph, library_, body, /*counted=*/!options_.for_execution);
     StructureConds(graph, library_, body);
     return true;

@@ -148,6 +148,28 @@ void AddOutput(Node* node, DataType type, const Shape& shape) {
   node->shapes.push_back(shape);
 }
 
+Formula GuardOf(Value value, const NodeMap<Formula>& guards, Formulas& formulas) {
+  const Formula guard = guards.at(value.node);
+  if (value.node->kind != Kind::kSwitch) return guard;
+  return formulas.And(guard, value.node->conditions[value.port]);
+}
+
+Formula DeriveGuard(const Node* node, Formula base, const NodeMap<Formula>& guards,
+                    Formulas& formulas) {
+  if (node->kind == Kind::kDead) return kFalse;
+  if (node->kind == Kind::kTrigger || node->kind == Kind::kFallback) return base;
+  const bool is_merge = node->kind == Kind::kMerge;
+  Formula guard = is_merge ? kFalse : base;
+  for (const Value& input : node->inputs) {
+    if (input.node->loops_back) continue;
+    const Formula live = GuardOf(input, guards, formulas);
+    guard = is_merge ? formulas.Or(guard, live) : formulas.And(guard, live);
+  }
+  if (is_merge) return guard;
+  for (const Node* control : node->controls) guard = formulas.And(guard, guards.at(control));
+  return guard;
+}
+
 void Become(Node* node, absl::string_view op) {
   node->def->set_op(op);
   node->def->clear_experimental_type();

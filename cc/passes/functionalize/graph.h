@@ -91,7 +91,7 @@ struct Node {
 
   std::vector<int> reference_inputs;         // The inputs that must be references.
   std::vector<const std::string*> defaults;  // Attributes that the file left to their defaults.
-  std::vector<Formula> conditions;           // Of a Switch: when it takes each output.
+  std::vector<Formula> conditions;           // When a Switch takes each output, or an Enter runs.
   Node* variable = nullptr;                  // The variable to which output 0 is a reference.
 
   bool loops_back = false;  // A NextIteration: edges from it do not order nodes.
@@ -158,6 +158,12 @@ class Graph {
 };
 
 void AddOutput(Node* node, DataType type, const Shape& shape);
+
+// When a value is live, given the `guards` of the nodes.
+Formula GuardOf(Value value, const NodeMap<Formula>& guards, Formulas& formulas);
+// When a node runs, given the `guards` of its sources and that `base` holds.
+Formula DeriveGuard(const Node* node, Formula base, const NodeMap<Formula>& guards,
+                    Formulas& formulas);
 
 // Changes the op, keeping the name, device, edges and underscore attributes.
 void Become(Node* node, absl::string_view op);

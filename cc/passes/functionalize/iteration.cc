@@ -2,29 +2,12 @@
 
 namespace sluice::functionalize {
 
-Iteration::Iteration(Graph& graph, Nodes nodes) : graph_(graph), nodes_(std::move(nodes)) {
-  Formulas& formulas = graph.formulas();
+Iteration::Iteration(Graph& graph, Nodes nodes, Formula entered)
+    : graph_(graph), nodes_(std::move(nodes)), entered_(entered) {
   for (const Node* node : nodes_) {
-    Formula guard = kTrue;
-    if (node->kind == Kind::kMerge) {
-      guard = kFalse;
-      for (const Value& input : node->inputs) guard = formulas.Or(guard, Guard(input));
-    } else if (node->kind == Kind::kDead) {
-      guard = kFalse;
-    } else if (node->kind != Kind::kTrigger && node->kind != Kind::kFallback) {
-      for (const Value& input : node->inputs) {
-        if (!input.node->loops_back) guard = formulas.And(guard, Guard(input));
-      }
-      for (const Node* control : node->controls) guard = formulas.And(guard, Guard(control));
-    }
+    const Formula guard = DeriveGuard(node, entered, guards_, graph.formulas());
     guards_[node] = guard;
   }
-}
-
-Formula Iteration::Guard(Value value) const {
-  const Formula guard = Guard(value.node);
-  if (value.node->kind != Kind::kSwitch) return guard;
-  return graph_.formulas().And(guard, value.node->conditions[value.port]);
 }
 
 // Nodes that never run at all stay in, since later nodes may wait through them.
@@ -33,7 +16,15 @@ bool Iteration::IsExcluded(const Part& part, Formula guard) const {
 }
 
 bool Iteration::IsSettled(const Part& part, const Node* control) const {
-  return part.finished.contains(control) && graph_.formulas().Implies(part.assumed, Guard(control));
+  if (!graph_.formulas().Implies(part.assumed, Guard(control))) return false;
+  // TF1 keeps constants in the body by making them wait for a copy of the first variable.
+  for (int copies = 0; copies < 2 && part.is_body && control->controls.empty(); ++copies) {
+    if (part.finished.contains(control)) break;
+    const bool decided =
+        IsDecided(part, control) && part.finished.contains(control->inputs[1].node);
+    if (decided || control->op() == "Identity") control = control->inputs[0].node;
+  }
+  return part.finished.contains(control);
 }
 
 bool Iteration::IsDecided(const Part& part, const Node* node) const {
@@ -42,9 +33,9 @@ bool Iteration::IsDecided(const Part& part, const Node* node) const {
          });
 }
 
-Part Iteration::Cut(Nodes roots, Formula assumed, NodeSet finished) const {
-  Part part{assumed, std::move(finished)};
-  if (assumed != kTrue) {
+Part Iteration::Cut(Nodes roots, Part part) const {
+  const Formula assumed = part.assumed;
+  if (assumed != entered_) {
     for (Node* node : nodes_) {
       if (node->state != State::kPure && !part.finished.contains(node) && Guard(node) != kFalse &&
           graph_.formulas().Implies(Guard(node), assumed)) {
@@ -114,7 +105,9 @@ Nodes Iteration::Copy(const Part& part, NodeMap<Value>& copies, Node* loop) cons
     if (!loop) continue;
     copy->def->set_name(graph_.FreshName(node->name() + "/final"));
     copy->generated = true;
-    if (decided || node->kind == Kind::kTrigger) copy->controls.push_back(loop);
+    const Node* passed = decided ? copy->inputs[0].node : nullptr;
+    const bool is_result = passed && passed->op() == "Identity" && passed->inputs[0].node == loop;
+    if ((decided && !is_result) || node->kind == Kind::kTrigger) copy->controls.push_back(loop);
   }
   return result;
 }

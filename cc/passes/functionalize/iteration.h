@@ -12,20 +12,23 @@ namespace sluice::functionalize {
 struct Part {
   Formula assumed = kTrue;
   NodeSet finished;
+  bool is_body = false;
   Nodes nodes;
 };
 
 class Iteration {
  public:
-  // `nodes` has inputs first, and an argument in place of each Enter.
-  Iteration(Graph& graph, Nodes nodes);
+  // `nodes` has inputs first, and an argument in place of each Enter. `entered` holds whenever the
+  // loop runs.
+  Iteration(Graph& graph, Nodes nodes, Formula entered);
 
   const Nodes& nodes() const { return nodes_; }
   Formula Guard(const Node* node) const { return guards_.at(node); }
-  Formula Guard(Value value) const;
+  Formula Guard(Value value) const { return GuardOf(value, guards_, graph_.formulas()); }
 
-  // Takes `roots`, every stateful node that runs only under `assumed`, and what those need.
-  Part Cut(Nodes roots, Formula assumed, NodeSet finished) const;
+  // Fills in `part`: `roots`, the stateful nodes that run only under its assumption, and what those
+  // need.
+  Part Cut(Nodes roots, Part part) const;
 
   // Copies a part. `copies` maps each argument to its stand-in, and receives the other nodes.
   // With `loop`, the copies go after that op, beside the nodes around it.
@@ -40,6 +43,7 @@ class Iteration {
 
   Graph& graph_;
   Nodes nodes_;
+  Formula entered_;
   NodeMap<Formula> guards_;
 };
 

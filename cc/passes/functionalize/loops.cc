@@ -36,10 +36,15 @@ class LoopBuilder {
     const Nodes nodes = graph_.Sorted(roots, /*stop_at_enter=*/true);
     if (absl::c_none_of(nodes, IsLoopMerge)) return Inline(nodes);
 
+    for (const Node* node : nodes) {
+      if (node->kind == Kind::kEnter) entered_ = formulas_.And(entered_, node->conditions[0]);
+    }
+    if (entered_ == kFalse) return Skip(nodes);
+
     StartLoop(nodes);
     if (counted) AddCounter();
     ReadVariables(nodes);
-    const Iteration iteration(graph_, SortedIteration());
+    const Iteration iteration(graph_, SortedIteration(), entered_);
     const Formula goes_on = ContinueCondition(iteration);
     if (!BuildFromParts(iteration, goes_on)) BuildWhole(iteration, goes_on);
     outer_.insert(outer_.end(), exits_.begin(), exits_.end());
@@ -54,6 +59,21 @@ class LoopBuilder {
         BecomeIdentity(node, node->inputs);
     }
     return nodes;
+  }
+
+  // A loop that is never entered leaves only dead results.
+  Nodes Skip(const Nodes& nodes) {
+    Nodes inputs;
+    for (const Node* node : nodes) {
+      if (node->kind == Kind::kEnter)
+        node->ForEachSource([&](Node* source) { inputs.push_back(source); });
+    }
+    for (Node* exit : exits_) {
+      exit->kind = Kind::kDead;
+      exit->inputs.clear();
+      exit->controls = inputs;
+    }
+    return exits_;
   }
 
   void StartLoop(const Nodes& nodes) {
@@ -167,7 +187,8 @@ class LoopBuilder {
     return nodes;
   }
 
-  Nodes SortedIteration(Nodes roots = {}) {
+  Nodes SortedIteration() {
+    Nodes roots;
     for (const Nodes& more : {NextNodes(), exits_, effects_}) {
       roots.insert(roots.end(), more.begin(), more.end());
     }
@@ -177,7 +198,7 @@ class LoopBuilder {
   Formula ContinueCondition(const Iteration& iteration) {
     for (Node* node : next_iterations_) {
       const Formula guard = iteration.Guard(node);
-      if (guard == kTrue) continue;
+      if (guard == entered_) continue;
       if (!pacer_) pacer_ = node;
       if (guard == iteration.Guard(pacer_)) continue;
       Refuse("NextIteration nodes '", pacer_->name(), "' and '", node->name(), "' of loop '",
@@ -187,23 +208,22 @@ class LoopBuilder {
     const Formula goes_on = iteration.Guard(pacer_);
     for (const Node* exit : exits_) {
       if (formulas_.Excludes(iteration.Guard(exit), goes_on)) continue;
-      if (invariants_.contains(exit->inputs[0].node) && iteration.Guard(exit) == kTrue) continue;
+      if (invariants_.contains(exit->inputs[0].node) && iteration.Guard(exit) == entered_) continue;
       Refuse(Describe(exit), " can run while loop '", frame_.name, "' goes on");
     }
     return goes_on;
   }
 
   // A tensor that is always live and tells whether the loop goes on, and whether it is negated.
-  static std::optional<std::pair<Value, bool>> FindPredicate(const Iteration& iteration,
-                                                             Formula goes_on) {
+  std::optional<std::pair<Value, bool>> FindPredicate(const Iteration& iteration, Formula goes_on) {
     for (const Kind kind : {Kind::kLoopCond, Kind::kSwitch}) {
       for (Node* node : iteration.nodes()) {
-        if (node->kind != kind || node->op() == "_SwitchN" || iteration.Guard(node) != kTrue ||
-            IsConstant(goes_on) || !absl::c_linear_search(node->conditions, goes_on)) {
+        if (node->kind != kind || node->op() == "_SwitchN" || iteration.Guard(node) != entered_)
           continue;
-        }
+        const bool negated = formulas_.And(entered_, node->conditions[0]) == goes_on;
+        if (!negated && formulas_.And(entered_, node->conditions[1]) != goes_on) continue;
         const Value predicate = kind == Kind::kLoopCond ? Value{node} : node->inputs[1];
-        return std::pair(predicate, node->conditions[0] == goes_on);
+        return std::pair(predicate, negated);
       }
     }
     return std::nullopt;
@@ -211,11 +231,11 @@ class LoopBuilder {
 
   bool BuildFromParts(const Iteration& iteration, Formula goes_on) {
     const auto predicate = FindPredicate(iteration, goes_on);
-    if (!predicate) return false;
-    const Part test = iteration.Cut({predicate->first.node}, kTrue, {});
+    if (!predicate || goes_on == kFalse) return false;
+    const Part test = iteration.Cut({predicate->first.node}, {entered_});
     NodeSet tested(test.nodes.begin(), test.nodes.end());
-    const Part step = iteration.Cut(NextNodes(), goes_on, tested);
-    const Part end = iteration.Cut(exits_, Not(goes_on), tested);
+    const Part step = iteration.Cut(NextNodes(), {goes_on, tested, /*is_body=*/true});
+    const Part end = iteration.Cut(exits_, {formulas_.And(entered_, Not(goes_on)), tested});
     if (!RunsStateOnce(iteration, goes_on, {&test, &step, &end})) return false;
 
     OrderVariables();
@@ -295,19 +315,19 @@ class LoopBuilder {
       Variable& value =
           AddOwnVariable(graph_.AddFiller(exit->name(), inner->types[0], inner->shapes[0]));
       value.next = fallback({inner}, {value.argument});
-      const bool always = formulas_.Implies(Not(goes_on), guard);
+      const bool always = formulas_.Implies(entered_, formulas_.Or(goes_on, guard));
       results.push_back(
           {value.argument, always ? nullptr : add_flag("/exited", false, inner), guard});
     }
     OrderVariables();
     Nodes roots = NextNodes();
     roots.insert(roots.end(), effects_.begin(), effects_.end());
-    const Iteration iteration(graph_, graph_.Sorted(roots));
+    const Iteration iteration(graph_, graph_.Sorted(roots), entered_);
     NodeMap<Value> copies;
     Body condition = CopyPart(iteration, {}, {}, copies);
     condition.results = {copies.at(running)};
     FinishLoop(std::move(condition),
-               CopyPart(iteration, iteration.Cut(roots, kTrue, {}), NextValues(), copies));
+               CopyPart(iteration, iteration.Cut(roots, {entered_}), NextValues(), copies));
 
     for (int i = 0; i < variables_.size(); ++i) copies[variables_[i].argument] = {loop_, i};
     for (int i = 0; i < exits_.size(); ++i) {
@@ -375,6 +395,7 @@ class LoopBuilder {
     }
     SetTypes(loop_, "T", loop_->inputs);
     SetOutputShapes(loop_);
+    AllowLowering(loop_);
   }
 
   Graph& graph_;
@@ -383,7 +404,8 @@ class LoopBuilder {
   Frame& frame_;
   std::string stem_;
   Node* loop_ = nullptr;
-  Node* pacer_ = nullptr;  // A NextIteration that runs exactly when the loop goes on.
+  Formula entered_ = kTrue;  // Holds whenever the loop runs.
+  Node* pacer_ = nullptr;    // A NextIteration that runs exactly when the loop goes on.
   std::deque<Variable> variables_;
   int bookkeeping_ = 0;  // How many leading variables are the counter and its limit.
   Nodes exits_, effects_, next_iterations_;

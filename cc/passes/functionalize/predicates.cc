@@ -5,6 +5,7 @@
 // comparisons on those numbers become formulas. Anything else is a free variable.
 #include <optional>
 
+#include "cc/passes/functionalize/frames.h"
 #include "cc/passes/functionalize/stages.h"
 #include "tensorflow/core/framework/tensor.h"
 
@@ -185,6 +186,24 @@ class Predicates {
   absl::flat_hash_map<std::pair<Value, int>, std::vector<Formula>> indices_;
 };
 
+// A loop inside a cond may switch on that cond's predicate again, as gradients do.
+void NoteWhenLoopsRun(Formulas& formulas, const Nodes& nodes) {
+  const Frames frames(nodes);
+  NodeMap<Formula> guards;
+  absl::flat_hash_map<const Frame*, Formula> any_entered;
+  for (Node* node : nodes) {
+    Formula guard = DeriveGuard(node, kTrue, guards, formulas);
+    Formula& entered = any_entered.try_emplace(frames.Of(node), kFalse).first->second;
+    if (node->kind == Kind::kEnter) {
+      node->conditions = {guard};
+      entered = formulas.Or(entered, guard);
+    } else if (node->kind == Kind::kExit) {
+      guard = entered;
+    }
+    guards[node] = guard;
+  }
+}
+
 }  // namespace
 
 void AssignConditions(Graph& graph, const Nodes& nodes) {
@@ -198,6 +217,7 @@ void AssignConditions(Graph& graph, const Nodes& nodes) {
   for (Node* node : graph.Sorted(predicates)) analysis.Number(node);
   for (Node* node : deciders) analysis.KeepOpenIfWhole(node);
   for (Node* node : deciders) analysis.SetConditions(node);
+  if (HasFrames(nodes)) NoteWhenLoopsRun(graph.formulas(), nodes);
 }
 
 }  // namespace sluice::functionalize

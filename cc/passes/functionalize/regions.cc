@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "absl/strings/match.h"
+
 namespace sluice::functionalize {
 namespace {
 
@@ -12,7 +14,7 @@ constexpr int kMostWaits = 8;
 // Whether waiting for `node` can never delay or order anything.
 bool IsInert(const Node* node) {
   if (node->op() == "Identity" && node->controls.empty()) node = node->inputs[0].node;
-  return node->inputs.empty() && node->controls.empty() && node->state == State::kPure;
+  return node->op() == "Const" && node->controls.empty();
 }
 
 // The tensor that a predicate merely copies or negates.
@@ -100,7 +102,7 @@ void Placement::PlaceSwitch(Node* node, Region* region) {
     return;
   }
   const bool is_pivot = data == predicate && node->controls.empty();
-  const bool from_tf_cond = !is_pivot && predicate.node->op() == "Identity";
+  const bool has_own_predicate = !is_pivot && predicate.node->op() == "Identity";
   BecomeIdentity(node, {data});
   Nodes waits;
   const Value decider = Ungated(predicate, region, node, waits);
@@ -115,11 +117,11 @@ void Placement::PlaceSwitch(Node* node, Region* region) {
       outputs.push_back(side ? Value{node} : dead_output());
       continue;
     }
-    side->branching->from_tf_cond |= from_tf_cond;
+    side->branching->from_tf_cond |= absl::EndsWith(predicate.node->name(), "/pred_id");
     Node* gate = graph_.AddMarker(Kind::kGate, "", data.type(), data.shape());
     gate->inputs = {passed};
     gate->region = side;
-    gates_[gate] = {is_pivot ? node : from_tf_cond ? predicate.node : nullptr, is_pivot};
+    gates_[gate] = {is_pivot ? node : has_own_predicate ? predicate.node : nullptr, is_pivot};
     outputs.push_back({gate});
   }
   switch_outputs_[node] = std::move(outputs);

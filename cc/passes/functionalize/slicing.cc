@@ -16,6 +16,7 @@ constexpr int kMostExits = 256;
 struct Needs {
   NeedSet effects = kNoNeeds;
   NeedSet feeds = kNoNeeds;
+  Formula entered = kTrue;  // Of an Exit: when the Enter nodes behind it are all live.
 };
 
 class Slicer {
@@ -74,7 +75,8 @@ class Slicer {
     if (found == needs_.end()) return;
     const Needs more = found->second;
     Needs& needs = needs_[node];
-    needs = {sets_.Union(needs.effects, more.effects), sets_.Union(needs.feeds, more.feeds)};
+    needs.effects = sets_.Union(needs.effects, more.effects);
+    needs.feeds = sets_.Union(needs.feeds, more.feeds);
   }
 
   bool IsEntry(const Node* node) const {
@@ -96,7 +98,10 @@ class Slicer {
   void Gather(const Node* exit, const Nodes& closure) {
     for (const Node* node : closure) {
       Include(exit, node);
-      if (IsEntry(node)) node->ForEachSource([&](Node* source) { Include(exit, source); });
+      if (!IsEntry(node)) continue;
+      node->ForEachSource([&](Node* source) { Include(exit, source); });
+      Formula& entered = needs_[exit].entered;
+      entered = graph_.formulas().And(entered, node->conditions[0]);
     }
   }
 
@@ -130,8 +135,8 @@ class Slicer {
     }
   }
 
-  // Results in use stay together unless their effects differ. An unused one joins the first that
-  // already needs all that it does.
+  // Results in use stay together unless their effects or liveness differ. An unused one joins the
+  // first that already needs all that it does.
   void JoinAlike(const Nodes& exits, DisjointSets& slices) {
     const bool none_used = absl::c_none_of(exits, [&](Node* exit) { return used_.contains(exit); });
     std::vector<std::pair<int, Needs>> leaders;
@@ -141,9 +146,10 @@ class Slicer {
         const Needs own = needs_[exits[i]];
         const auto leader = absl::c_find_if(leaders, [&](const auto& candidate) {
           const Needs& theirs = candidate.second;
-          return used ? theirs.effects == own.effects
+          return used ? theirs.effects == own.effects && theirs.entered == own.entered
                       : sets_.Contains(theirs.effects, own.effects) &&
-                            sets_.Contains(theirs.feeds, own.feeds);
+                            sets_.Contains(theirs.feeds, own.feeds) &&
+                            graph_.formulas().Implies(theirs.entered, own.entered);
         });
         if (leader == leaders.end()) {
           leaders.push_back({i, own});

@@ -57,16 +57,16 @@ void RemoveReferenceFlow(Graph& graph, Body& body);
 // Sets the shapes of the tensors that V1 ops depend on. Loop variables get their invariants.
 void InferShapes(Graph& graph, Library& library, const Nodes& nodes, int graph_version);
 
+// predicates.cc
+
+// Sets the conditions of each Switch, LoopCond and Enter.
+void AssignConditions(Graph& graph, const Nodes& nodes);
+
 // slicing.cc
 
 // Splits outermost loops whose results need different effects, so that fetching one result does
 // not run the effects of another.
 void SliceLoops(Graph& graph, Body& body);
-
-// predicates.cc
-
-// Sets the conditions of each Switch and LoopCond.
-void AssignConditions(Graph& graph, const Nodes& nodes);
 
 // loops.cc
 
@@ -92,8 +92,11 @@ Function WriteFunction(Graph& graph, Library& library, Body& body, absl::string_
 State WriteFunctionBody(Graph& graph, Library& library, Body& body, tensorflow::FunctionDef* out);
 // Unless `rewired`, the nodes keep their order and the spelling of their inputs.
 void WriteGraph(Graph& graph, Body& body, bool rewired, tensorflow::GraphDef* out);
-// Sets the attributes that list a node's output shapes and the types of `values`.
+// Whether an outermost node stays for its own sake, because the caller may fetch or feed it.
+bool IsNamed(const Node* node, Usage usage);
 void SetOutputShapes(Node* node);
+// Lets TensorFlow run the op as it does its own, which is several times faster than its kernels.
+void AllowLowering(Node* node);
 void SetTypes(Node* node, absl::string_view key, absl::Span<const Value> values);
 
 }  // namespace sluice::functionalize

@@ -32,13 +32,13 @@ Nodes Simplify(Graph& graph, Body& body, Nodes roots, bool in_function) {
   const auto resolve = [&](Value& value) {
     if (bypassed.contains(value.node)) value = value.node->inputs[0];
   };
-  const auto tidy = [&](Nodes& waits, NodeSet seen) {
-    Nodes kept;
-    for (Node* node : waits) {
-      if (bypassed.contains(node)) node = node->inputs[0].node;
-      if (!ready.contains(node) && seen.insert(node).second) kept.push_back(node);
-    }
-    waits = std::move(kept);
+  // Waits stay on their own nodes. Once TensorFlow inlines a function, waiting for an argument or
+  // for one result of a call is not the same as waiting for the call.
+  const auto tidy = [&](Nodes& waits) {
+    if (waits.empty()) return;
+    NodeSet seen;
+    const auto idle = [&](Node* node) { return ready.contains(node) || !seen.insert(node).second; };
+    waits.erase(std::remove_if(waits.begin(), waits.end(), idle), waits.end());
   };
   // V1 ops that stay need every edge: those carry deadness and put nodes in frames.
   const Nodes nodes = needed();
@@ -46,28 +46,22 @@ Nodes Simplify(Graph& graph, Body& body, Nodes roots, bool in_function) {
       absl::c_none_of(nodes, [](Node* node) { return KindOf(node->op()) != Kind::kOp; });
   for (Node* node : nodes) {
     absl::c_for_each(node->inputs, resolve);
-    if (!node->controls.empty()) {
-      NodeSet implied;
-      if (node->generated) {
-        for (const Value& input : node->inputs) implied.insert(input.node);
+    tidy(node->controls);
+    if (!node->controls.empty() || node->requested || !structured) continue;
+    if (node->op() == "Identity") {
+      const Value input = node->inputs[0];
+      if ((node->generated || input.node->kind == Kind::kArgument) && !input.is_reference() &&
+          !node->def->attr().contains("_XlaSharding")) {
+        bypassed.insert(node);
       }
-      tidy(node->controls, std::move(implied));
-    }
-    if (!node->controls.empty()) continue;
-    const bool forwards = node->op() == "Identity" && !node->inputs[0].is_reference() &&
-                          !node->def->attr().contains("_XlaSharding") &&
-                          (structured || KindOf(node->inputs[0].node->op()) == Kind::kOp);
-    if (forwards && (node->generated || node->inputs[0].node->kind == Kind::kArgument) &&
-        !node->requested) {
-      bypassed.insert(node);
-    }
-    if (in_function && (node->kind == Kind::kArgument || node->op() == "Const" ||
-                        (node->op() == "NoOp" && !node->requested))) {
+      if (ready.contains(input.node)) ready.insert(node);
+    } else if ((in_function || node->generated) &&
+               (node->op() == "Const" || node->op() == "NoOp")) {
       ready.insert(node);
     }
   }
   absl::c_for_each(body.results, resolve);
-  tidy(body.targets, {});
+  tidy(body.targets);
   return needed();
 }
 
@@ -191,7 +185,7 @@ void WriteGraph(Graph& graph, Body& body, bool rewired, tensorflow::GraphDef* ou
     Nodes roots;
     for (Node* node : nodes) {
       const bool always_runs = body.usage == Usage::kWhole && node->state != State::kPure;
-      if (!node->generated || always_runs) roots.push_back(node);
+      if (always_runs || IsNamed(node, body.usage)) roots.push_back(node);
     }
     nodes = Simplify(graph, body, std::move(roots), /*in_function=*/false);
     for (Node* node : nodes) {
@@ -207,10 +201,17 @@ void WriteGraph(Graph& graph, Body& body, bool rewired, tensorflow::GraphDef* ou
   for (Node* node : nodes) defs.AddAllocated(node->def);
 }
 
+bool IsNamed(const Node* node, Usage usage) {
+  return usage == Usage::kRequested ? node->requested || IsPlaceholder(node)
+                                    : !node->generated || node->requested;
+}
+
 void SetOutputShapes(Node* node) {
   auto& list = *node->set_attr("output_shapes").mutable_list();
   for (const Shape& shape : node->shapes) shape.AsProto(list.add_shape());
 }
+
+void AllowLowering(Node* node) { node->set_attr("_lower_using_switch_merge").set_b(true); }
 
 void SetTypes(Node* node, absl::string_view key, absl::Span<const Value> values) {
   auto& list = *node->set_attr(key).mutable_list();

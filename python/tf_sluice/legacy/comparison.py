@@ -55,11 +55,7 @@ class Runner:
         for tensor in (_element(graph, name) for name in fed):
             self.inputs[tensor.name] = tf.TensorSpec(tensor.shape, tensor.dtype.base_dtype)
         self._fetches = [_element(graph, name) for name in outputs]
-        config = tf.compat.v1.ConfigProto()
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        self._session = tf.compat.v1.Session(graph=graph, config=config)
-        for wave in setup.waves:
-            self._session.run(wave)
+        self._session = state.session(graph, setup)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray] | tf.errors.OpError:
         own = {name: value for name, value in feeds.items() if name in self.inputs}
@@ -77,7 +73,7 @@ def compare(
     rtol: float,
     atol: float,
 ) -> dict[str, Difference]:
-    """Inputs in `feeds` are used as given. The others are drawn at random, in the given `shapes`."""
+    """Inputs in `feeds` are used as given. The others are drawn at random, in `shapes`."""
     shapes = {graphs.tensor_name(name): shape for name, shape in shapes.items()}
     feeds = {graphs.tensor_name(name): value for name, value in feeds.items()}
     first, second = (_runner(model, outputs, [*shapes, *feeds]) for model in models)
@@ -102,9 +98,8 @@ def compare(
         else:
             errors.append(a)
     if len(errors) == trials:
-        raise ModelError(
-            f"neither model runs on these inputs; set them with --input or --feed: {cause_of(errors[0])}"
-        )
+        advice = "set them with --input or --feed"
+        raise ModelError(f"neither model runs on these inputs; {advice}: {cause_of(errors[0])}")
     return differences
 
 

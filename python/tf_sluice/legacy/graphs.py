@@ -12,6 +12,8 @@ GraphDef, NodeDef = tf.compat.v1.GraphDef, tf.compat.v1.NodeDef
 
 PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2")
 VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+FIRST_SCALAR_VERSION = 22
+"""In older graphs, a placeholder of unknown shape is written like a scalar."""
 
 
 class ModelError(ValueError):
@@ -97,8 +99,8 @@ def make_placeholder(node: NodeDef, spec: tf.TensorSpec) -> NodeDef:
 
 def placeholder_spec(node: NodeDef, graph_def: GraphDef) -> tf.TensorSpec:
     shape = tf.TensorShape(node.attr["shape"].shape if "shape" in node.attr else None)
-    # Until version 22, a placeholder of unknown shape was written like a scalar.
-    if shape.rank == 0 and graph_def.versions.producer <= 21 and node.op == "Placeholder":
+    is_old = graph_def.versions.producer < FIRST_SCALAR_VERSION and node.op == "Placeholder"
+    if shape.rank == 0 and is_old:
         shape = tf.TensorShape(None)
     return tf.TensorSpec(shape, tf.as_dtype(node.attr["dtype"].type))
 
@@ -107,3 +109,12 @@ def imported(graph_def: GraphDef) -> tf.Graph:
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
     return graph
+
+
+def add_node(graph_def: GraphDef, nodes: dict[str, NodeDef], stem: str) -> NodeDef:
+    """Adds an empty node with an unused name, to the graph and to `nodes`."""
+    name = stem
+    while name in nodes:
+        name = f"{stem}_{len(nodes)}" if name == stem else name + "_"
+    nodes[name] = graph_def.node.add(name=name)
+    return nodes[name]

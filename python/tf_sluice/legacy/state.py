@@ -77,10 +77,37 @@ def plan(model: Model, needed: set[str], checkpoint: str | None = None) -> Setup
 def graph_for(model: Model, roots: Iterable[str], setup: Setup) -> GraphDef:
     """The part of the graph that `roots` need, with the file names filled in."""
     graph_def = graphs.pruned(model.graph_def, roots)
+    fill_in_files(graph_def, setup)
+    return graph_def
+
+
+def fill_in_files(graph_def: GraphDef, setup: Setup) -> None:
     for node in graph_def.node:
         if node.name in setup.files:
             graphs.make_constant(node, setup.files[node.name], tf.string)
-    return graph_def
+
+
+def session(graph: tf.Graph, setup: Setup) -> tf.compat.v1.Session:
+    """A session that runs `graph` as it is written, with the setup done."""
+    config = tf.compat.v1.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    result = tf.compat.v1.Session(graph=graph, config=config)
+    for wave in setup.waves:
+        result.run(wave)
+    return result
+
+
+def trainable_names(model: Model) -> set[str] | None:
+    """None for a bare graph, which does not say."""
+    if not model.meta_graphs:
+        return None
+    listed = _variables(model, tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
+    return {graphs.node_name(variable.variable_name) for variable in listed}
+
+
+def _variables(model: Model, key: str) -> list[VariableDef]:
+    collection = model.meta_graph.collection_def.get(key)
+    return [*map(VariableDef.FromString, collection.bytes_list.value)] if collection else []
 
 
 def _is_saved_with_variables(model: Model, nodes: Mapping[str, NodeDef], needed: set[str]) -> bool:
@@ -116,8 +143,7 @@ def _initializers(
         if node.name not in restoring
         and (node.op not in _ASSIGN_OPS or node.input[:1] == [node.name.removesuffix("/Assign")])
     )
-    variables = model.meta_graph.collection_def.get(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
-    for variable in map(VariableDef.FromString, variables.bytes_list.value if variables else ()):
+    for variable in _variables(model, tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
         if graphs.node_name(variable.initializer_name) in nodes:
             name = graphs.node_name(variable.variable_name)
             found[name] = graphs.node_name(variable.initializer_name)

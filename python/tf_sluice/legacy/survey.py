@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sluice import dialect, outline
+from tf_sluice import outline, regions
 from tf_sluice import tf_internals as internals
 from tf_sluice.legacy import graphs, meta_graphs
 from tf_sluice.legacy.convert import functionalize
@@ -74,52 +74,21 @@ def describe(model: Model) -> outline.Region:
     root.facts += _listed("inputs", inputs) + _listed("outputs", likely_outputs(model, graph_def))
 
     functions = {function.signature.name: function for function in graph_def.library.function}
-    shown = set()
-    pending = [(root, graph_def.node)]
-    while pending:
-        parent, nodes = pending.pop()
-        for region, calls in filter(None, (_construct(node, functions) for node in nodes)):
-            parent.children.append(region)
-            for title, callee in calls:
-                part = outline.Region(title, facts=[("ops", str(len(functions[callee].node_def)))])
-                region.children.append(part)
-                # Showing a function once keeps the tree finite, and no larger than the file.
-                if callee in shown:
-                    part.facts.append(("same as", "an earlier part"))
-                else:
-                    shown.add(callee)
-                    pending.append((part, functions[callee].node_def))
+    root.children = regions.find_regions(graph_def, lambda node, around: _facts(node, functions))
     return root
 
 
-def _construct(
-    node: NodeDef, functions: Mapping[str, Any]
-) -> tuple[outline.Region, list[tuple[str, str]]] | None:
-    """The region for one node, with the title and name of each function that it runs."""
-    op = dialect.STOCK_NAMES.get(node.op, node.op).removeprefix("Stateless")
+def _facts(node: NodeDef, functions: Mapping[str, Any]) -> list[tuple[str, str]]:
     data = [graphs.node_name(source) for source in node.input if source[:1] != "^"]
-    callee = lambda key: node.attr[key].func.name
-    if op == "While":
-        region = outline.Region(f"loop {node.name.removesuffix('/While')}", "loop")
-        region.facts = _loop_facts(node, data, functions.get(callee("body")))
-        calls = [("condition", callee("cond")), ("body", callee("body"))]
-    elif op in ("If", "Case"):
-        region = outline.Region(f"cond {re.sub(r'/(If|Case)$', '', node.name)}", "cond")
-        results = [_typed("", spec) for spec in _output_specs(node, "Tout")]
-        region.facts = [("on", data[0]), *_listed("reads", data[1:]), *_listed("results", results)]
-        calls = [(f"branch {i}", f.name) for i, f in enumerate(node.attr["branches"].list.func)]
-        calls = calls or [("true", callee("then_branch")), ("false", callee("else_branch"))]
-    else:
-        region = outline.Region(f"call {node.name}")
-        named = [node.op, *(value.func.name for _, value in sorted(node.attr.items()))]
-        calls = [(name, name) for name in named]
-    calls = [(title, name) for title, name in calls if name in functions]
-    return (region, calls) if calls else None
+    if node.op.endswith("While"):
+        return _loop_facts(node, data, functions[node.attr["body"].func.name])
+    results = [_typed("", spec) for spec in _output_specs(node, "Tout")]
+    return [("on", data[0]), *_listed("reads", data[1:]), *_listed("results", results)]
 
 
 def _loop_facts(node: NodeDef, initial: Sequence[str], body: Any) -> list[tuple[str, str]]:
     variables, invariants = [], []
-    signature = body.signature if body else internals.op_def_registry.get("NoOp")
+    signature = body.signature
     for name, spec, argument, result in zip(
         initial, _output_specs(node, "T"), signature.input_arg, signature.output_arg
     ):
