@@ -125,10 +125,17 @@ class Converter {
     if (to_convert_.empty()) return;
     for (NodeDef& node : *nodes) {
       ForEachFunctionAttr(&node, [&](NameAttrList* function) {
-        function->set_name(ConvertedName(function->name(), function->attr()));
+        Redirect(function->mutable_name(), function->mutable_attr());
       });
-      node.set_op(ConvertedName(node.op(), node.attr()));
+      Redirect(node.mutable_op(), node.mutable_attr());
     }
+  }
+
+  void Redirect(std::string* callee, Attrs* attrs) {
+    if (!to_convert_.contains(*callee)) return;
+    const FunctionDef& original = *library_.FindFunction(*callee);
+    *callee = ConvertedName(*callee, *attrs);
+    for (const auto& declared : original.signature().attr()) attrs->erase(declared.name());
   }
 
   // Names the version of a function for these attributes, and queues it if it is new.
@@ -195,6 +202,18 @@ class Converter {
     WriteGraph(graph, body, rewired, graph_def_);
   }
 
+  static void Specialize(const Body& body, tensorflow::OpDef* signature) {
+    const auto fix = [](tensorflow::OpDef::ArgDef* arg, DataType type) {
+      arg->clear_type_attr();
+      arg->set_type(type);
+    };
+    for (int i = 0; i < body.arguments.size(); ++i)
+      fix(signature->mutable_input_arg(i), body.arguments[i]->types[0]);
+    for (int i = 0; i < body.results.size(); ++i)
+      fix(signature->mutable_output_arg(i), body.results[i].type());
+    signature->clear_attr();
+  }
+
   void ConvertFunction(const std::string& new_name, const NameAttrList& call) {
     const FunctionDef& original = *library_.FindFunction(call.name());
     FunctionDef* function = library_.NewFunction();
@@ -206,6 +225,7 @@ class Converter {
       try {
         Graph graph(graph_def_->GetArena());
         Body body = ReadFunction(graph, library_, original, call);
+        Specialize(body, function->mutable_signature());
         ConvertBody(graph, body, call.name());
         WriteFunctionBody(graph, library_, body, function);
       } catch (const Refusal& refusal) {

@@ -242,7 +242,10 @@ class Grouper {
 
 Grouping Group(const Placement& placement, Usage usage) {
   Grouper grouper(placement);
-  if (usage != Usage::kWhole) grouper.SeparateByNeeds(usage);
+  // A V1 loop that stays must not be pulled apart.
+  const bool has_frames =
+      absl::c_any_of(placement.nodes(), [](Node* node) { return node->loops_back; });
+  if (usage != Usage::kWhole && !has_frames) grouper.SeparateByNeeds(usage);
   return grouper.Run();
 }
 

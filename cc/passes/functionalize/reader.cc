@@ -258,7 +258,7 @@ Body ReadFunction(Graph& graph, Library& library, const tensorflow::FunctionDef&
   const int results = signature.output_arg_size();
   for (int i = 0; i < signature.input_arg_size(); ++i) {
     body.arguments.push_back(body.nodes[i]);
-    Become(body.nodes[i], "");
+    body.nodes[i]->state = State::kPure;
     body.nodes[i]->kind = Kind::kArgument;
     body.nodes[i]->def->set_name(signature.input_arg(i).name());
   }

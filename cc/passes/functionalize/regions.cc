@@ -17,18 +17,15 @@ bool IsInert(const Node* node) {
   return node->op() == "Const" && node->controls.empty();
 }
 
-// The tensor that a predicate merely copies or negates.
-Value Stripped(Value value) {
-  constexpr int kLongestChain = 16;
-  for (int i = 0; i < kLongestChain; ++i) {
-    const Node* node = value.node;
-    if ((node->op() != "Identity" && node->op() != "LogicalNot") || node->requested ||
-        !node->controls.empty() || node->inputs[0].is_reference()) {
-      break;
-    }
-    value = node->inputs[0];
-  }
-  return value;
+// Whether a predicate waits for nothing but its operands, so that an equal one can stand in for it.
+bool IsPlain(const Node* node, int depth = 0) {
+  constexpr int kDeepest = 6;
+  if (node->kind == Kind::kPhi) return depth > 0;
+  const bool is_logic = node->op() == "Identity" || node->types[0] == tensorflow::DT_BOOL;
+  if (!is_logic || node->state != State::kPure || node->inputs.size() > 2) return true;
+  return node->controls.empty() && depth < kDeepest &&
+         absl::c_all_of(
+             node->inputs, [&](const Value& input) { return IsPlain(input.node, depth + 1); });
 }
 
 }  // namespace
@@ -303,8 +300,8 @@ Region* Placement::Descend(Region* region, Value predicate, const std::vector<Fo
   if (region->depth == kMaxNesting) {
     Refuse("conds are nested more than ", kMaxNesting, " deep at node '", origin->name(), "'");
   }
-  Branching*& branching =
-      branching_of_[{region, Stripped(predicate), conditions[0] | 1, conditions.size()}];
+  const Value own = IsPlain(predicate.node) ? Value{} : predicate;
+  Branching*& branching = branching_of_[{region, own, conditions[0] | 1, conditions.size()}];
   if (!branching) {
     Node* header = graph_.AddMarker(Kind::kHeader, "", predicate.type(), Shape());
     header->inputs = {predicate};
