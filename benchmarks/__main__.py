@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--list", action="store_true", help="print the matching cases and stop")
     add("--seconds", type=float, default=0.1, help="timing per case and engine (%(default)s)")
-    add("--warm-up", type=float, default=0.25, help="seconds for loops to get hot (%(default)s)")
+    add("--warm-up", type=float, default=0.3, help="seconds for loops to get hot (%(default)s)")
     add("--memory", action="store_true", help="also measure peak memory (on in a full run)")
     add("--json", type=pathlib.Path, help="write the figures here, for benchmarks.report")
     arguments = parser.parse_args()

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tf_sluice.library import native
 
 from benchmarks.cases import CASES, Case
 from benchmarks.engines import ENGINES, Call
@@ -39,6 +40,15 @@ def time_calls(call: Call, seconds: float) -> list[float]:
     return np.diff(marks).tolist()
 
 
+def _warm_up(call: Call, seconds: float) -> None:
+    """Lets loops get hot, waits for what that compiles, and leaves time for the engines' trials."""
+    time_calls(call, seconds)
+    while native.is_compiling():
+        while native.is_compiling():
+            time.sleep(0.005)
+        time_calls(call, seconds / 2)
+
+
 def _prepare(case: Case, engine: str) -> Call:
     return ENGINES[engine].prepare(case.build(), differentiate=case.suite == "gradient")
 
@@ -63,7 +73,7 @@ def time_case(case: Case, engines: list[str], seconds: float, warm_up: float) ->
                 expected = values if name == "stock" else expected
                 check_values(values, expected)
                 if name in ("sluice", "enabled"):
-                    time_calls(call, warm_up)
+                    _warm_up(call, warm_up)
             calls[name] = call
         except Exception as error:
             if name == "stock":

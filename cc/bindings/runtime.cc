@@ -76,7 +76,7 @@ py::list StopRecordingAsDicts() {
         "calls"_a = statistics.calls, "seconds"_a = statistics.nanoseconds * 1e-9,
         "trips"_a = statistics.trips, "parallel_trips"_a = statistics.parallel_trips,
         "compiled_trips"_a = statistics.compiled_trips, "kernel_runs"_a = statistics.kernel_runs,
-        "handed_off"_a = statistics.handed_off));
+        "handed_off"_a = statistics.handed_off, "not_compiled"_a = statistics.not_compiled));
   }
   return records;
 }

@@ -67,6 +67,7 @@ void Record(const tensorflow::NodeDef& node, const Statistics& statistics) {
   total.parallel_trips += statistics.parallel_trips;
   total.compiled_trips += statistics.compiled_trips;
   if (!statistics.handed_off.empty()) total.handed_off = statistics.handed_off;
+  if (!statistics.not_compiled.empty()) total.not_compiled = statistics.not_compiled;
 }
 
 }  // namespace sluice

@@ -26,6 +26,7 @@ struct Statistics {
   int64_t parallel_trips = 0;  // Of `trips`, those that ran on several threads.
   int64_t compiled_trips = 0;  // Of `trips`, those that a loop engine ran.
   std::string handed_off;      // Why the graph pass gave the op to TensorFlow's kernels, if it did.
+  std::string not_compiled;    // Why a loop engine would leave the loop to the step list.
   // By op type, how often the construct's own blocks ran one of TensorFlow's kernels.
   std::map<std::string, int64_t> kernel_runs;
 };

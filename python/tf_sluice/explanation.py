@@ -18,6 +18,7 @@ from tf_sluice.outline import Region
 from tf_sluice.regions import Facts, NodeDef
 
 WARM_UP_SECONDS = 0.5
+LONGEST_WAIT_SECONDS = 10
 
 _TEXTS = ("handed_off", "not_compiled")
 _COUNTS = ("calls", "trips", "parallel_trips", "compiled_trips", "seconds")
@@ -30,7 +31,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Region:
     """Calls `fn(*args, **kwargs)` as a graph, and reports on each loop and conditional in it.
 
     A function that changes state or draws random numbers is called exactly once. Any other is
-    first repeated for half a second, so that the report shows it as it runs when warm.
+    first repeated until its hot loops have been compiled, so that the report shows it warm.
 
     Args:
       fn: a `tf.function`, a concrete function, or a Python function, which is then traced.
@@ -70,6 +71,7 @@ def _observe(call: Callable[[], Any], is_repeatable: bool) -> tuple[dict[str, Re
     """The record of each construct over the last call, and that call's duration."""
     records: dict[str, Record] = collections.defaultdict(collections.Counter)
     deadline = time.perf_counter() + (WARM_UP_SECONDS if is_repeatable else 0)
+    latest_deadline = deadline + LONGEST_WAIT_SECONDS
     while True:
         with _recording:
             native.start_recording()
@@ -79,6 +81,8 @@ def _observe(call: Callable[[], Any], is_repeatable: bool) -> tuple[dict[str, Re
                 end = time.perf_counter()
             finally:
                 found = native.stop_recording()
+        if is_repeatable and native.is_compiling():
+            deadline = min(end + WARM_UP_SECONDS / 2, latest_deadline)
         is_last = start >= deadline
         for new in found:
             record = records[new["function"]]

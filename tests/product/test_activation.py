@@ -204,6 +204,12 @@ def test_explain_follows_nesting_and_runs_side_effects_once():
     assert facts_of(loop, "cond")[0]["runs"] == "111"
 
 
+def test_explain_names_the_op_that_stops_compilation():
+    join = lambda words: sluice.foldl(lambda text, word: tf.strings.join([text, word]), words)
+    (loop,) = facts_of(sluice.explain(join, tf.constant(["a", "b", "c"])), "loop")
+    assert "StringJoin" in loop["not compiled"]
+
+
 def test_explain_names_other_engines():
     x = tf.constant(2.0)
     (stock,) = facts_of(sluice.explain(power, x), "loop")

@@ -6,6 +6,7 @@
 // iterations from the same state and meets the real error.
 #include "cc/runtime/clock.h"
 #include "cc/runtime/loop_engine.h"
+#include "cc/runtime/statistics.h"
 #include "cc/xla/hot/background.h"
 #include "cc/xla/hot/compiled_loop.h"
 #include "cc/xla/hot/contest.h"
@@ -62,7 +63,29 @@ struct HotLoop {
   int compilations = 0;
   // By input: the capacity given to a list that grows.
   std::map<int, int64_t> capacities;
+  // The latest reason that was found not to compile the loop.
+  std::optional<std::string> obstacle;
 };
+
+void NoteObstacle(HotLoop& loop, const absl::Status& status) {
+  if (status.ok()) return;
+  const absl::MutexLock lock(loop.mutex);
+  loop.obstacle = status.message().substr(0, status.message().find('\n'));
+}
+
+// For `explain`: why the loop is on the step list, if it is.
+std::string WhyNotCompiled(HotLoop& loop, const tf::FunctionLibraryDefinition& library) {
+  if (tf::OpDeterminismRequired()) return "op determinism is enabled";
+  const absl::MutexLock lock(loop.mutex);
+  if (!loop.obstacle) loop.obstacle = FindObstacle(loop.node, library);
+  if (!loop.obstacle->empty()) return *loop.obstacle;
+  if (loop.compilations >= kMaxCompilations) return "its shapes keep changing";
+  for (const auto& [key, specialization] : loop.specializations) {
+    if (specialization->contest) return "compiled code has not measured faster";
+  }
+  return loop.compilations > 0 ? "it is being compiled"
+                               : "it has not run long enough to repay that";
+}
 
 // The job does not keep the loop alive, so it is skipped if the function has been dropped.
 void Schedule(const std::shared_ptr<HotLoop>& loop, std::function<void(HotLoop&)> job) {
@@ -86,6 +109,7 @@ void Specialize(HotLoop& loop, const Standalone& standalone, Specialization& spe
     if (style == CompiledLoop::kOneFunction && is_large) continue;
     const auto result = CompiledLoop::Compile(standalone, state, style);
     VLOG(1) << "Compiling the hot loop " << loop.node.name() << ": " << result.status();
+    NoteObstacle(loop, result.status());
     if (!result.ok()) return;
     const absl::MutexLock lock(loop.mutex);
     (*result)->set_ns_per_trip((specialization.step_list_ns + 1.0) /
@@ -101,6 +125,12 @@ class Runner : public LoopRunner {
   explicit Runner(std::shared_ptr<HotLoop> loop) : loop_(std::move(loop)) {}
 
   Progress Offer(Frame& frame, absl::Span<sluice::Value* const> state, int64_t trips) override {
+    if (trips == 0 && IsRecording()) {
+      Statistics statistics;
+      statistics.not_compiled = WhyNotCompiled(
+          *loop_, *frame.context()->function_library()->GetFunctionLibraryDefinition());
+      Record(loop_->node, statistics);
+    }
     if (loop_->is_retired.load(std::memory_order_relaxed)) return {};
     if (trips == 0) {
       // The last call may have ended in an error.
@@ -153,7 +183,7 @@ class Runner : public LoopRunner {
     if (standalone == nullptr) return;
     const int64_t start_ns = NowNs();
     const absl::StatusOr<bool> is_wanted = TryCompiled(standalone, frame, state, trips, progress);
-    if (!is_wanted.ok()) VLOG(1) << loop_->node.name() << ": " << is_wanted.status();
+    NoteObstacle(*loop_, is_wanted.status());
     if (is_wanted.value_or(false)) return;
     loop_->next_look_ns = loop_->step_list_ns + (NowNs() - start_ns) * kOverheadShare;
   }
@@ -165,11 +195,12 @@ class Runner : public LoopRunner {
     }
     const tf::FunctionLibraryDefinition& library =
         *context->function_library()->GetFunctionLibraryDefinition();
-    loop_->is_retired = !MayBeExact(loop_->node, library);
+    loop_->is_retired = !FindObstacle(loop_->node, library).empty();
     if (loop_->is_retired) return nullptr;
     const int threads = context->device()->tensorflow_cpu_worker_threads()->num_threads;
     Schedule(loop_, [functions = FunctionsOf(loop_->node, library), threads](HotLoop& loop) {
       const auto standalone = Standalone::Create(loop.node, functions, threads);
+      NoteObstacle(loop, standalone.status());
       const absl::MutexLock lock(loop.mutex);
       loop.standalone = standalone.value_or(nullptr);
       loop.is_retired = !standalone.ok();

@@ -250,15 +250,23 @@ bool InvitesAlgebra(absl::string_view op) {
 
 }  // namespace
 
-bool MayBeExact(const tf::NodeDef& loop, const tf::FunctionLibraryDefinition& library) {
+std::string FindObstacle(const tf::NodeDef& loop, const tf::FunctionLibraryDefinition& library) {
   int count = 0;
-  return !AnyReachableNode(loop, library, [&](const tf::NodeDef& node) {
+  std::string obstacle;
+  AnyReachableNode(loop, library, [&](const tf::NodeDef& node) {
     bool may_compile = true, compiles_itself = false;
     tf::TryGetNodeAttr(node, kCompileAttr, &may_compile);
     tf::TryGetNodeAttr(node, kMustCompileAttr, &compiles_itself);
-    return ++count > kMaxExactNodes || !may_compile || compiles_itself ||
-           !(Guards().contains(node.op()) || IsStructural(node, library));
+    if (++count > kMaxExactNodes) {
+      obstacle = absl::StrCat("it has more than ", kMaxExactNodes, " ops");
+    } else if (!may_compile || compiles_itself) {
+      obstacle = absl::StrCat(node.name(), " sets jit_compile itself");
+    } else if (!Guards().contains(node.op()) && !IsStructural(node, library)) {
+      obstacle = absl::StrCat("XLA has no exact form of ", node.op(), " (", node.name(), ")");
+    }
+    return !obstacle.empty();
   });
+  return obstacle;
 }
 
 absl::StatusOr<Values> LowerExactly(Tracer& tracer, const tf::Node& node, const Values& inputs) {

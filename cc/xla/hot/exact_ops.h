@@ -9,8 +9,9 @@
 
 namespace sluice::jit {
 
-// A quick test by names alone: false if `loop` is very large or leads to an op that is never exact.
-bool MayBeExact(const tf::NodeDef& loop, const tf::FunctionLibraryDefinition& library);
+// A quick test by names alone: says if `loop` is very large or leads to an op that is never exact.
+// Empty if it may be compiled.
+std::string FindObstacle(const tf::NodeDef& loop, const tf::FunctionLibraryDefinition& library);
 
 // For `Lowering::lower_op`. Fails for an op that cannot be made exact.
 absl::StatusOr<Values> LowerExactly(Tracer& tracer, const tf::Node& node, const Values& inputs);
