@@ -102,16 +102,28 @@ def on_any_numbers(x, y):
 
 
 def on_floats(x, y):
-    results = on_any_numbers(x, y)
+    results, square = on_any_numbers(x, y), tf.reshape(y, [14, 14])
     for name in (
         "Atan Ceil Exp Expm1 Floor IsFinite IsInf IsNan Log Log1p Reciprocal Round Rsqrt "
-        "Sigmoid Sqrt Tanh Sin Cos"
+        "Sigmoid Sqrt Tanh Sin Cos Tan Sinh Cosh Rint"
     ).split():
         results[name] = getattr(raw, name)(x=x)
     for name in ["Atan2", "Div", "DivNoNan", "MulNoNan", "Pow", "RealDiv"]:
         results[name] = getattr(raw, name)(x=x, y=y)
     return results | {
         "Softplus": tf.nn.softplus(x),
+        "Elu": tf.nn.elu(x),
+        "LeakyRelu": tf.nn.leaky_relu(x),
+        "Relu6": tf.nn.relu6(x),
+        "Softsign": tf.nn.softsign(x),
+        "Einsum": tf.einsum("i,j->ij", x[:14], y[:14]),
+        "Cumprod": tf.math.cumprod([x, y]),
+        "MatrixDiag": tf.linalg.diag(y[:14]),
+        "MatrixDiagPart": tf.linalg.diag_part(square),
+        "MatrixSetDiag": tf.linalg.set_diag(square, x[:14]),
+        "MatrixBandPart": tf.linalg.band_part(square, 1, 2),
+        "MirrorPad": tf.pad(y, [[2, 1]], "REFLECT"),
+        "PadV2": tf.pad(y, [[2, 1]], constant_values=2),
         "TanhGrad": raw.TanhGrad(y=x, dy=y),
         "Mean": tf.reduce_mean([x, y], 0),
         "MatMul": x[:14, None] @ y[None, :14],
@@ -184,6 +196,7 @@ GUARDED_INTEGER_OPS = {
     "index gradient": lambda i, j: raw.StridedSliceGrad(
         shape=[3, 4], begin=[i], end=[i + 1], strides=[1], dy=TABLE[1], shrink_axis_mask=1
     ),
+    "segments": lambda i, j: tf.math.unsorted_segment_sum(TABLE, [i, j, i], 2),
     "slice": lambda i, j: tf.slice(TABLE, [i, j], [2, 2]),
     "scatter": lambda i, j: (
         tf.tensor_scatter_nd_add(TABLE, [[i, j], [i, j]], [1.0, 2.0]),

@@ -114,7 +114,8 @@ def test_arguments_can_be_compile_time_constants(how):
 
 def test_trip_count_and_data_are_not_compiled_in():
     def program(x, n):
-        y = repeat(n, lambda i, y: y + x[n - 1 - i], x[0], maximum_iterations=n)
+        step = lambda i, y: y + x[n - 1 - i] * x[n - 1, :1] + tf.slice(x, [n - 1, 0], [1, 1])[0]
+        y = repeat(n, step, x[0], maximum_iterations=n)
         return tf.reshape(y, tf.cond(x[0, 0] > 0, lambda: tf.shape(y), lambda: tf.shape(x[0])))
 
     compiled = renamed(program, signature=[tf.TensorSpec([None, None]), tf.TensorSpec([], "int32")])

@@ -83,38 +83,43 @@ std::string Label(const tf::NodeDef& node, Construct::Kind kind) {
                       source.empty() ? "" : absl::StrCat(" (", source, ")"));
 }
 
-// `x[i]` and its gradient compile for any index. In a loop, fixing the values that `i` is computed
-// from (such as the trip count, in `x[n - 1 - t]`) would only cause recompilation.
-bool IsPlainIndexing(const tf::Node& node) {
-  if (!absl::StartsWith(node.type_string(), "StridedSlice")) return false;
-  auto mask = [&node](const char* name) {
-    int64_t value = 0;
-    tf::TryGetNodeAttr(node.attrs(), name, &value);
-    return value;
-  };
-  const int64_t shrunk = mask("shrink_axis_mask");
-  const int64_t settled = shrunk | mask("ellipsis_mask") | mask("new_axis_mask") |
-                          (mask("begin_mask") & mask("end_mask"));
-  const bool has_no_gaps = (settled & (settled + 1)) == 0;
-  // The masks do not tell how many indices there are, but the constant strides do.
-  const tf::Node* strides = InputEdge(node, 3)->src();
-  const tf::TensorProto* value = nullptr;
-  int64_t count = strides->type_string() == "Pack" ? strides->num_inputs() : 63;
-  if (tf::TryGetNodeAttr(strides->attrs(), "value", &value) &&
-      value->tensor_shape().dim_size() == 1) {
-    count = value->tensor_shape().dim(0).size();
-  }
-  return shrunk != 0 && has_no_gaps && count < 63 && settled + 1 >= int64_t{1} << count;
+// Whether `edge` comes from a constant int32 vector that passes `test`.
+bool IsConstantVector(const tf::Edge& edge,
+                      absl::FunctionRef<bool(absl::Span<const int32_t>)> test) {
+  tf::Tensor value;
+  return edge.src()->IsConstant() && tf::GetNodeAttr(edge.src()->attrs(), "value", &value).ok() &&
+         value.dtype() == tf::DT_INT32 &&
+         test(absl::MakeSpan(value.flat<int32_t>().data(), value.NumElements()));
 }
 
-std::vector<int> ConstantInputs(const tf::Node& node, bool in_loop) {
+// The values that `node` needs at compile time. Single indices compile whether or not they are
+// known, so in a loop they are left out: to fix the trip count in `x[n - 1 - i]` would only cause
+// recompilation.
+std::vector<const tf::Edge*> ConstantOperands(const tf::Node& node, bool in_loop) {
   std::vector<int> inputs;
   tf::XlaOpRegistry::CompileTimeConstantInputs(node.def(), node.op_def(), &inputs).IgnoreError();
-  if (in_loop && !inputs.empty() && IsPlainIndexing(node)) {
-    auto is_begin_or_end = [](int input) { return input == 1 || input == 2; };
-    inputs.erase(std::remove_if(inputs.begin(), inputs.end(), is_begin_or_end), inputs.end());
+  int64_t single_indices = 0;
+  tf::TryGetNodeAttr(node.attrs(), "shrink_axis_mask", &single_indices);
+  std::vector<const tf::Edge*> edges;
+  for (int input : inputs) {
+    const tf::Edge* edge = InputEdge(node, input);
+    if (in_loop && node.type_string() == "Slice" && input == 1 &&
+        IsConstantVector(*InputEdge(node, 2),
+                         [](auto sizes) { return !absl::c_linear_search(sizes, -1); })) {
+      continue;
+    }
+    if (!in_loop || single_indices == 0 || (input != 1 && input != 2)) {
+      edges.push_back(edge);
+    } else if (edge->src()->type_string() == "Pack" && edge->src()->num_inputs() < 64) {
+      for (int entry = 0; entry < edge->src()->num_inputs(); ++entry) {
+        if ((single_indices >> entry & 1) == 0) edges.push_back(InputEdge(*edge->src(), entry));
+      }
+    } else if (!IsConstantVector(*InputEdge(node, 3),
+                                 [](auto strides) { return strides.size() == 1; })) {
+      edges.push_back(edge);
+    }
   }
-  return inputs;
+  return edges;
 }
 
 bool ReadsOnlyShapes(const tf::Node& node) {
@@ -364,7 +369,9 @@ const Demands& Functions::ArgumentDemands(const Function& function, Demands resu
       inputs = InputDemands(found->second, outputs, in_loop);
     } else if (!ReadsOnlyShapes(node)) {
       absl::c_fill(inputs, strongest);
-      for (int input : ConstantInputs(node, in_loop)) inputs[input] = Demand::kNeed;
+      for (const tf::Edge* edge : ConstantOperands(node, in_loop)) {
+        on_outputs[edge->src()->id()][edge->src_output()] = Demand::kNeed;
+      }
     }
     for (const tf::Edge* edge : node.in_edges()) {
       // Lists are never constant, so what goes into them need not be.

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "cc/xla/rows.h"
 #include "cc/xla/values.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
 #include "tensorflow/core/framework/tensor_util.h"
@@ -36,7 +37,8 @@ absl::Status Survey(const tf::TensorList& list, int level, ListLayout& layout) {
       continue;
     }
     if (!layout.element) layout.element = element.shape();
-    if (element.dtype() != layout.type || element.shape() != *layout.element) {
+    if (element.dtype() != layout.type || element.dtype() == tf::DT_VARIANT ||
+        element.shape() != *layout.element) {
       return absl::InvalidArgumentError(absl::StrCat(
           "Under XLA all elements of a list must be tensors of one shape, but one holds both ",
           layout.element->DebugString(), " and ", element.shape().DebugString()));
@@ -53,8 +55,8 @@ absl::Status CopyIn(const tf::TensorList& list, const ListLayout& layout, int le
   buffers[depth - level].flat<int32_t>()(position) = list.tensors().size();
   position *= layout.capacities[level];
   for (const tf::Tensor& element : list.tensors()) {
-    if (const tf::TensorList* inner = AsList(element)) {
-      TF_RETURN_IF_ERROR(CopyIn(*inner, layout, level + 1, position, buffers));
+    if (element.dtype() == tf::DT_VARIANT) {
+      TF_RETURN_IF_ERROR(CopyIn(*AsList(element), layout, level + 1, position, buffers));
     } else if (!IsUnset(element)) {
       if (level + 1 != depth) return absl::InvalidArgumentError("Lists are nested unevenly");
       const absl::string_view bytes = element.tensor_data();
@@ -85,16 +87,14 @@ absl::StatusOr<tf::TensorList> CopyOut(const std::vector<tf::Tensor>& buffers, i
   list.element_shape = is_innermost ? element : tf::TensorShape();
   if (length < capacity) list.max_num_elements = capacity;
   list.tensors().reserve(length);
+  if (is_innermost) {
+    TF_RETURN_IF_ERROR(AppendRows(data, element, position * capacity, length, list.tensors()));
+    return list;
+  }
   for (int64_t i = position * capacity; i < position * capacity + length; ++i) {
-    if (is_innermost) {
-      tf::Tensor& item = list.tensors().emplace_back(data.dtype(), element);
-      const size_t size = item.tensor_data().size();
-      absl::c_copy(data.tensor_data().substr(i * size, size), static_cast<char*>(item.data()));
-    } else {
-      TF_ASSIGN_OR_RETURN(
-          list.tensors().emplace_back(tf::DT_VARIANT, tf::TensorShape()).scalar<tf::Variant>()(),
-          CopyOut(buffers, level + 1, i));
-    }
+    TF_ASSIGN_OR_RETURN(
+        list.tensors().emplace_back(tf::DT_VARIANT, tf::TensorShape()).scalar<tf::Variant>()(),
+        CopyOut(buffers, level + 1, i));
   }
   return list;
 }

@@ -21,6 +21,11 @@ constexpr int64_t kMillisecond = 1'000'000;
 // About what a compilation costs: a loop, and then one set of shapes, must have run this long.
 constexpr int64_t kHotLoopNs = 50 * kMillisecond;
 constexpr int64_t kHotShapesNs = 20 * kMillisecond;
+// Iterations this costly are spent in kernels, where XLA seldom gains. They must run for longer.
+constexpr int64_t kCostlyTripNs = 20'000;
+constexpr int64_t kHotCostlyLoopNs = 2000 * kMillisecond;
+// A pause ends the overlap of independent iterations, so pauses are at least this far apart.
+constexpr int64_t kMinTripsBetweenOffers = 256;
 // How long either engine runs between decisions.
 constexpr int64_t kStretchNs = 5 * kMillisecond;
 constexpr int64_t kMaxStretchNs = 250 * kMillisecond;
@@ -137,14 +142,13 @@ class Runner : public LoopRunner {
       since_ns_ = 0;
       if (untimed_calls_ > 0) {
         --untimed_calls_;
-        return {0, TripsIn(kStretchNs)};
+        return {0, Pause()};
       }
       call_start_ns_ = NowNs();
     }
     Account(trips);
-    Progress progress{0, TripsIn(kStretchNs)};
-    if (compiles_at_once || loop_->step_list_ns >= loop_->next_look_ns)
-      Look(frame, state, trips, progress);
+    Progress progress{0, Pause()};
+    if (IsTimeToLook()) Look(frame, state, trips, progress);
     since_ns_ = NowNs();
     since_trips_ = trips + progress.trips;
     return progress;
@@ -158,7 +162,15 @@ class Runner : public LoopRunner {
   }
 
  private:
-  int64_t TripsIn(int64_t ns) const { return std::max(1.0, ns / ns_per_trip_); }
+  int64_t Pause() const {
+    return std::max<int64_t>(kMinTripsBetweenOffers, kStretchNs / ns_per_trip_);
+  }
+
+  bool IsTimeToLook() const {
+    const int64_t ns = loop_->step_list_ns;
+    return compiles_at_once ||
+           (ns >= loop_->next_look_ns && (ns_per_trip_ < kCostlyTripNs || ns >= kHotCostlyLoopNs));
+  }
 
   // Books the step list's work since the last offer.
   void Account(int64_t trips_so_far) {
@@ -342,7 +354,7 @@ class Runner : public LoopRunner {
   int64_t since_ns_ = 0, since_trips_ = 0;
   int64_t call_start_ns_ = 0;
   int untimed_calls_ = 0;
-  double ns_per_trip_ = kStretchNs / 8;
+  double ns_per_trip_ = kCostlyTripNs;
   int64_t overhead_ns_ = 0;
   // What the step list is running, if that is known.
   std::shared_ptr<Specialization> running_;

@@ -40,6 +40,8 @@ using Guard = bool (*)(const Site&);
 bool Always(const Site&) { return true; }
 bool FloatingOnly(const Site& site) { return site.is_floating(); }
 bool TensorsOnly(const Site& site) { return absl::c_none_of(site.inputs, IsList); }
+bool ConstantsOnly(const Site& site) { return absl::c_all_of(site.inputs, IsConstant); }
+bool NoBroadcast(const Site& site) { return site.shape(0) == site.shape(1); }
 bool NotEmpty(const Site& site) { return site.shape(0).num_elements() > 0; }
 
 bool GuardDivision(const Site& site) {
@@ -108,6 +110,13 @@ bool GuardCoordinates(const Site& site) {
     site.RequireWithin(xla::SliceInDim(site.index(1), axis, axis + 1, 1, last), 0,
                        shape.dim_size(axis));
   }
+  return true;
+}
+
+bool GuardSegments(const Site& site) {
+  const auto count = KnownIntegers(site.inputs[2]);
+  if (!count || count->size() != 1) return false;
+  site.RequireWithin(site.index(1), 0, (*count)[0]);
   return true;
 }
 
@@ -193,9 +202,15 @@ const absl::flat_hash_map<std::string, Guard>& Guards() {
          "Square SquaredDifference Squeeze StopGradient Sub Sum Tanh TanhGrad Tile "
          "Transpose Unpack",
          Always},
-        {"AssignAddVariableOp AssignSubVariableOp AssignVariableOp ReadVariableOp VariableShape",
-         Always},
+        {"AssignVariableOp ReadVariableOp VariableShape", Always},
+        {"AssignAddVariableOp AssignSubVariableOp", NoBroadcast},
         {"TensorListFromTensor TensorListPushBack TensorListReserve TensorListStack", Always},
+        {"BatchMatMul Cosh Cumprod Einsum Elu EnsureShape LeakyRelu MatrixBandPart "
+         "MatrixDiagPartV3 "
+         "MatrixDiagV3 MatrixSetDiagV3 MirrorPad PadV2 Relu6 Rint Sinh Softsign Tan",
+         Always},
+        {"DynamicStitch InvertPermutation", ConstantsOnly},
+        {"UnsortedSegmentSum", GuardSegments},
         {"AddN ZerosLike", TensorsOnly},
         {"Mean Pow", FloatingOnly},
         {"Div RealDiv TruncateDiv", GuardDivision},
