@@ -317,6 +317,7 @@ def test_threads_share_a_loop_across_the_switch():
 
 
 IN_A_NEW_PROCESS = """
+import time
 import tensorflow as tf
 from tensorflow.python.framework.config import disable_op_determinism
 from test_hot_loops import compiled_trips, native, repeat
@@ -336,9 +337,10 @@ native.set_compile_at_once(False)
 disable_op_determinism()
 
 # The first job only prepares the loop's functions, and the second compiles.
-for goal in (True, False, True):
-    while native.is_compiling() != goal:
-        loop(tf.constant(30))
+for _ in range(2):
+    time.sleep(0.2)
+    while not native.is_compiling():
+        loop(tf.constant(300))
 """
 
 
