@@ -6,6 +6,7 @@ import pathlib
 import re
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -113,13 +114,17 @@ def peak_memory(case_name: str, engine: str) -> int:
     would otherwise serve one case from what an earlier one left.
     """
     call = _prepare(next(case for case in CASES if case.name == case_name), engine)
+    with ENGINES[engine].scope():
+        return memory_rise(lambda: (call(), call()))
+
+
+def memory_rise(action: Callable[[], object]) -> int:
+    """How far resident memory rises while `action` runs, in bytes."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     private_before = _status_bytes("RssAnon")
-    with ENGINES[engine].scope():
-        call()
-        call()
+    action()
     return _status_bytes("VmHWM") - _status_bytes("RssFile") - private_before
 
 

@@ -93,11 +93,17 @@ WAYS = {
 }
 
 
+@functools.cache
 def expected(name, order):
-    return repeated(gradient, order, PROGRAMS[name].build(flow_with()))(tf.constant(POINT)).numpy()
+    tf.config.run_functions_eagerly(True)
+    try:
+        program = PROGRAMS[name].build(flow_with())
+        return repeated(gradient, order, program)(tf.constant(POINT)).numpy()
+    finally:
+        tf.config.run_functions_eagerly(False)
 
 
-def program(compiles=True, variables=lambda: ()):
+def program(compiles=True, highest_order=2, variables=lambda: ()):
     """Registers `function(flow, x, *variables)`."""
 
     def register(function):
@@ -105,7 +111,9 @@ def program(compiles=True, variables=lambda: ()):
             own = variables()
             return lambda x: function(flow, x, *own)
 
-        PROGRAMS[function.__name__] = types.SimpleNamespace(build=build, compiles=compiles)
+        PROGRAMS[function.__name__] = types.SimpleNamespace(
+            build=build, compiles=compiles, highest_order=highest_order
+        )
         return function
 
     return register
@@ -343,7 +351,7 @@ def ragged_carry(flow, x):
     return repeat(flow, 3, step, tf.RaggedTensor.from_row_lengths(x, [2, 1])).flat_values
 
 
-@program(compiles=False)
+@program(compiles=False, highest_order=1)  # TensorFlow stops there.
 def ragged_map(flow, x):
     rows = tf.RaggedTensor.from_row_lengths(x, [2, 0, 1])
     return flow.map_fn(lambda row: tf.reduce_sum(tf.sin(row * x[0])), rows)

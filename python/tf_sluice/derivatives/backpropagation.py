@@ -93,9 +93,7 @@ def _write_gradient(op: tf.Operation, given: tf.Tensor) -> list[list[Part]]:
     rest = rows.lists.tensor_list_set_item(given, index, cotangents.zeros_for(item))
     # Under XLA a list has the same size throughout.
     if op.get_attr("resize_if_index_out_of_bounds") and not graphs.is_for_xla(op.graph):
-        rest = tf.raw_ops.TensorListResize(
-            input_handle=rest, size=rows.lists.tensor_list_length(items)
-        )
+        rest = cotangents.resized_like(rest, items)
     return [[rest], [], [cotangents.item_of(given, index, item)]]
 
 

@@ -19,8 +19,6 @@ def pass_lists_densely(forward: tf.Graph) -> None:
             continue
         with graphs.clear_control_inputs():
             stand_in = rows.as_list(graph.capture(rows.stacked_beside(outer)))
-        for consumer in inner.consumers():
-            for position in [k for k, t in enumerate(consumer.inputs) if t is inner]:
-                consumer._update_input(position, stand_in)
+        graphs.reroute(inner, stand_in)
         graph.function_captures.pop(id(outer), is_by_ref=False)
         graph.inputs = [t for t in graph.inputs if t is not inner]

@@ -125,16 +125,24 @@ def item_of(items: tf.Tensor, index: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """The cotangent of `like`, which is an item of the list whose cotangent is `items`."""
     shape = static.shape_of(like)
     item = rows.read_row(items, index, like, shape)
-    if rows.element_spec(items).shape.is_fully_defined() or like.dtype == tf.variant:
-        return item
-    if graphs.is_for_xla():
+    is_list = like.dtype == tf.variant
+    if graphs.is_for_xla() or (rows.element_spec(items).shape.is_fully_defined() and not is_list):
         return item
     # If it was overwritten by an item of another shape, its zeros have that shape.
+    if is_list:
+        return resized_like(item, like)
     flat, size = tf.reshape(item, [-1]), tf.cast(tf.reduce_prod(shape), tf.int32)
     padded = tf.pad(flat, [[0, tf.maximum(size - tf.size(flat), 0)]])
     item = tf.reshape(tf.slice(padded, [0], [size]), shape)
     item.set_shape(like.shape)
     return item
+
+
+def resized_like(cotangent: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+    size = rows.lists.tensor_list_length(items)
+    resized = tf.raw_ops.TensorListResize(input_handle=cotangent, size=size)
+    internals.handle_data_util.copy_handle_data(items, resized)
+    return resized
 
 
 def _spread(part: Rows, primal: tf.Tensor) -> tf.Tensor:

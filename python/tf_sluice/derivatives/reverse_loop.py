@@ -10,6 +10,7 @@ from tf_sluice import stage
 from tf_sluice.derivatives import activity, cotangents
 from tf_sluice.derivatives.backpropagation import Parts, Rule, backpropagate
 from tf_sluice.derivatives.cotangents import Part, Rows
+from tf_sluice.derivatives.draws import with_repeatable_draws
 from tf_sluice.derivatives.history import History
 from tf_sluice.derivatives.history_choice import choose_history
 from tf_sluice.derivatives.residuals import Backward, last_id
@@ -17,7 +18,6 @@ from tf_sluice.ir import emit, graphs, rows
 from tf_sluice.ir.builder import LoopBuilder
 from tf_sluice.ir.constructs import Finals, Invariant, Loop
 from tf_sluice.ir.counting import Counting
-from tf_sluice.ir.read import read_loop
 from tf_sluice.ir.replay import Replay
 from tf_sluice.ir.tensor_map import TensorMap, TensorSet
 
@@ -28,7 +28,7 @@ def loop_gradient(
     op: tf.Operation, given: Sequence[tf.Tensor | None], wanted: Sequence[bool], nested: Rule
 ) -> list[list[Part]]:
     """The parts of the cotangent of each input of a loop op."""
-    loop = read_loop(op)
+    loop = with_repeatable_draws(op)
     counting = Counting(loop)
     inner = list(emit.positions_of(op))
     seeds = TensorMap((t, g) for t, g in zip(inner, given) if g is not None)
@@ -161,18 +161,11 @@ def _run_backward(
                 collectors.append((inner, _accumulate(builder, own, outer[inner], axis)))
     finals = stage.run_loop(builder.loop())
     found = [(tensor, collect(finals)) for tensor, collect in collectors]
-    if loop.options.jit_compile:
-        initial = TensorMap(
-            (c.current, c.initial) for c in loop.carries if c.current.dtype == tf.variant
-        )
-        found = [(t, _cut_like(part, initial[t]) if t in initial else part) for t, part in found]
-    return found
-
-
-def _cut_like(cotangent: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
-    """A loop that compiles itself may have grown the list, and its gradient cannot shrink it."""
-    size = rows.lists.tensor_list_length(items)
-    return tf.raw_ops.TensorListResize(input_handle=cotangent, size=size)
+    if not loop.options.jit_compile:
+        return found
+    # A loop that compiles itself may have grown a list, and cannot shrink its cotangent.
+    lists = TensorMap((c.current, c.initial) for c in loop.carries if c.current.dtype == tf.variant)
+    return [(t, cotangents.resized_like(p, lists[t]) if t in lists else p) for t, p in found]
 
 
 def _room_for(part: Part, source: tf.Tensor, history: History) -> int | tf.Tensor | None:

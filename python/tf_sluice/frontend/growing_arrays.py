@@ -46,21 +46,20 @@ class _Roomy:
 def run_loop(loop: Loop, leaves: Sequence[Any]) -> Finals:
     """`stage.run_loop`, for a loop whose user passed `leaves`."""
     flows = [v.flow for v in leaves if isinstance(v, tf.TensorArray) and v.dynamic_size]
-    # An op that compiles itself can start again with more room.
-    needs_room = loop.options.for_xla and not loop.options.jit_compile
-    flows = [
-        flow for flow in flows if needs_room and flow.dtype == tf.variant and _starts_here(flow)
-    ]
+    flows = [f for f in flows if loop.options.for_xla and f.dtype == tf.variant and _starts_here(f)]
     if not flows:
         return stage.run_loop(loop)
     arrays = [c for c in loop.carries if any(c.initial is flow for flow in flows)]
     sizes = [_sizes(c.initial) for c in arrays]
     initials = TensorMap((c.current, tf.convert_to_tensor(s[0])) for c, s in zip(arrays, sizes))
+    lengths = None
     try:
         loop, lengths = _with_lengths(loop, initials)
         most = TensorMap((initials[c.current], s[1]) for c, s in zip(arrays, sizes))
         capacities = [bounds.largest(loop, lengths[c.current], most) for c in arrays]
     except bounds.Unbounded as error:
+        if loop.options.jit_compile and lengths is not None:
+            return stage.run_loop(loop)  # An op that compiles itself starts again with more room.
         raise ValueError(
             f"{loop.options.name} ({loop.options.source}): under XLA a TensorArray with "
             f"dynamic_size=True needs a bound on its size, but {error}. Give the loop a constant "

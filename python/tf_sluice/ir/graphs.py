@@ -187,6 +187,13 @@ def captures_of(graph: tf.Graph, known: TensorMap[tf.Tensor] | None = None) -> l
     return [Invariant(outer, inner) for outer, inner in pairs if inner not in known]
 
 
+def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Makes every op that uses `old` use `new`."""
+    for consumer in old.consumers():
+        for position in [k for k, t in enumerate(consumer.inputs) if t is old]:
+            consumer._update_input(position, new)
+
+
 def local(tensor: tf.Tensor) -> tf.Tensor:
     """`tensor` as a tensor of the current graph."""
     graph = tf.compat.v1.get_default_graph()
