@@ -172,6 +172,13 @@ def zero_trips(flow, x):
     return late + repeat(flow, 0, lambda i, y: tf.sin(y) * x[i], x)
 
 
+@program(compiles=False)
+def zero_trips_over_rows_of_unknown_size(flow, x):
+    table = tf.tile(x[:, None], [1, at_run_time(2, x)])
+    step = lambda i, s: s * tf.reduce_sum(table[i] + tf.gather(table, tf.range(i)))
+    return repeat(flow, at_run_time(0, x), step, x)
+
+
 @program()
 def counts_down_in_strides(flow, x):
     body = lambda i, y: (i - 2, tf.cos(y) * x[i // 4] + double(i))
@@ -335,7 +342,9 @@ def rank_changes(flow, x):
 
 @program(compiles=False)
 def branches_differ_in_shape(flow, x):
-    step = lambda i, y: flow.cond(i % 2 == 0, lambda: tf.sin(y[1:]), lambda: tf.tile(y * y, [2]))
+    step = lambda i, y: flow.cond(
+        tf.equal(i % 2, 0), lambda: tf.sin(y[1:]), lambda: tf.tile(y * y, [2])
+    )
     return repeat(flow, 4, step, x)
 
 
@@ -401,7 +410,7 @@ def calls_functions(flow, x):
 @program()
 def stock_inside(flow, x):
     def step(i, y):
-        y = tf.cond(i % 2 == 0, lambda: tf.sin(y) * x, lambda: y * y)
+        y = tf.cond(tf.equal(i % 2, 0), lambda: tf.sin(y) * x, lambda: y * y)
         return repeat(tf, 2, lambda j, z: tf.cos(z) * y, y)
 
     return repeat(flow, 3, step, x)
@@ -410,7 +419,7 @@ def stock_inside(flow, x):
 @program()
 def stock_outside(flow, x):
     def step(i, y):
-        y = flow.cond(i % 2 == 0, lambda: tf.sin(y) * x, lambda: y * y)
+        y = flow.cond(tf.equal(i % 2, 0), lambda: tf.sin(y) * x, lambda: y * y)
         return tf.cond(i > 0, lambda: repeat(flow, 2, lambda j, z: tf.cos(z) * y, y), lambda: y)
 
     return repeat(tf, 3, step, x, maximum_iterations=3)
@@ -445,7 +454,7 @@ def variable_read_in_branch_and_call(flow, x, weights):
 
     def step(i, y):
         lookup = lambda: tf.sin(y) * tf.gather(weights, i % 3)
-        return flow.cond(i % 2 == 0, lookup, lambda: scaled(tf.cos(y)) * x)
+        return flow.cond(tf.equal(i % 2, 0), lookup, lambda: scaled(tf.cos(y)) * x)
 
     result = repeat(flow, at_run_time(5, x), step, x)
     weights.assign([9.0, 9.0, 9.0])
@@ -477,7 +486,7 @@ def variable_written_in_nested_constructs(flow, x, scales):
         return y * scales[1]
 
     def step(i, y):
-        return flow.cond(i % 2 == 0, lambda: repeat(flow, 2, bump, y), lambda: halve(y)) * x
+        return flow.cond(tf.equal(i % 2, 0), lambda: repeat(flow, 2, bump, y), lambda: halve(y)) * x
 
     return repeat(flow, at_run_time(5, x), step, x)
 

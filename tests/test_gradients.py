@@ -132,8 +132,13 @@ def test_tf1_graph(name, checkpoints, has_run, control_flow_v2):
         y = PROGRAMS[name].build(flow_with(checkpoints))(x)
         if has_run:
             session.run(y, {x.name: POINT})
-        found = symbolic_gradient(lambda _: y)(x)
-        assert_same(session.run(found, {x.name: POINT}), want, 1e-7)
+        if has_run and not control_flow_v2 and name.startswith("array"):
+            # TF1 arrays are resources, so the loop cannot run a second time.
+            with pytest.raises(ValueError, match="before the first Session"):
+                tf.gradients(y, x)
+        else:
+            found = symbolic_gradient(lambda _: y)(x)
+            assert_same(session.run(found, {x.name: POINT}), want, 1e-7)
 
 
 def test_session_that_has_run_never_repeats_a_side_effect():

@@ -186,6 +186,12 @@ def shape_of(primal: tf.Tensor) -> list[int] | tf.Tensor:
     return shape.as_list() if shape.is_fully_defined() else tf.raw_ops.VariableShape(input=primal)
 
 
+def shape_of_rows(primal: tf.Tensor, axis: int, leading: Sequence[int]) -> tf.Tensor:
+    """The shape of `Rows.values`, for indices of the shape `leading`."""
+    shape = tf.convert_to_tensor(shape_of(primal))
+    return tf.concat([tf.constant(leading, shape.dtype), shape[:axis], shape[axis + 1 :]], 0)
+
+
 def zeros_for(primal: tf.Tensor) -> tf.Tensor:
     if primal.dtype == tf.variant:
         zeros = tf.raw_ops.ZerosLike(x=primal)

@@ -29,6 +29,8 @@ class History(Protocol):
 
 def enlarge(op: tf.Operation, loop: Loop) -> Finals:
     """The finals of `loop`, which is that of `op` with more carries."""
+    if len(loop.inputs()) == len(op.inputs):
+        return emit.finals_of(op)
     if not emit.is_frozen(op):
         return emit.enlarge_loop(op, loop)
     require_repeatable(op)

@@ -1,6 +1,7 @@
 """Connects the derivative rules to `tf.gradients` and to gradient tapes."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,7 +105,11 @@ def _is_filler(gradient: Any) -> bool:
         if source.op.type != "Const" or np.any(static.value_of(source)):
             return False
     # Zeros that a user watches are the point at which a derivative of the gradient is taken.
-    return not internals.gradients_util.PossibleTapeGradientTypes([gradient])
+    if not internals.gradients_util.PossibleTapeGradientTypes([gradient]):
+        return True
+    # An outer tape also watches the zeros that an inner one made from a result.
+    callers = [frame.name for frame in op.traceback]
+    return ("imperative_grad", "zeros_like") in itertools.pairwise(callers)
 
 
 internals.pywrap_tfe.TFE_Py_RegisterJVPFunction(accumulators.plain_op_tangents)

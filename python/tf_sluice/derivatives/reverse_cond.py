@@ -131,9 +131,8 @@ def _sparse_layout(parts: Sequence[Part], primal: tf.Tensor, cond: Cond) -> Rows
 
 
 def _no_rows(layout: Rows, primal: tf.Tensor) -> Rows:
-    shape, spec = tf.convert_to_tensor(cotangents.shape_of(primal)), cotangents.spec_of(primal)
-    axis = layout.axis
-    values = tf.zeros(tf.concat([[0], shape[:axis], shape[axis + 1 :]], 0), spec.dtype)
+    spec, axis = cotangents.spec_of(primal), layout.axis
+    values = tf.zeros(cotangents.shape_of_rows(primal, axis, [0]), spec.dtype)
     if spec.shape.rank:
         values.set_shape([0, *spec.shape[:axis], *spec.shape[axis + 1 :]])
     return dataclasses.replace(layout, indices=tf.zeros([0], tf.int64), values=values)

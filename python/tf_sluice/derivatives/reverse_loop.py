@@ -154,7 +154,8 @@ def _run_backward(
                 room = _room_for(part, outer[inner], history)
                 if isinstance(copy, Rows) and room is not None:
                     is_whole = _covers_in_order(part, outer[inner], counting)
-                    collectors.append((inner, _stack_rows(builder, copy, position, room, is_whole)))
+                    collect = _stack_rows(builder, copy, outer[inner], position, room, is_whole)
+                    collectors.append((inner, collect))
                 else:
                     summed.setdefault(copy.axis if isinstance(copy, Rows) else 0, []).append(copy)
             for axis, own in summed.items():
@@ -202,25 +203,35 @@ def _covers_in_order(part: Rows, source: tf.Tensor, counting: Counting) -> bool:
 
 
 def _stack_rows(
-    builder: LoopBuilder, part: Rows, position: tf.Tensor, room: int | tf.Tensor, is_whole: bool
+    builder: LoopBuilder,
+    part: Rows,
+    source: tf.Tensor,
+    position: tf.Tensor,
+    room: int | tf.Tensor,
+    is_whole: bool,
 ) -> Collect:
-    """Collects each iteration's rows, to be scattered once or never."""
+    """Collects each iteration's rows of `source`, to be scattered once or never."""
     is_regular = part.indices.shape.is_fully_defined() or builder.options.for_xla
     part = part if is_regular else part.flattened()
-    pieces = [part.values] if is_whole else [part.indices, part.values]
+    pieces = [part.values] if is_whole else [part.values, part.indices]
     pieces = list(map(builder.graph.capture, pieces))
     with builder.outside():
         stacks = [builder.add(rows.new_stack(t, position, room)) for t in pieces]
 
+    def join(items: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        shape = None
+        # After zero iterations the list cannot tell the shape of its items.
+        if like is pieces[0] and not builder.options.for_xla and not like.shape.is_fully_defined():
+            leading = part.indices.shape.as_list() if is_regular else [-1]
+            shape = cotangents.shape_of_rows(source, part.axis, leading)
+        if is_regular:
+            return rows.paddable(rows.as_dense(items, like, room, shape))
+        return rows.paddable(rows.concatenated(items, like, shape))
+
     def collect(finals: Finals) -> Part:
-        joined = [_join(finals[stack], t, room, is_regular) for stack, t in zip(stacks, pieces)]
+        values, *indices = (join(finals[stack], t) for stack, t in zip(stacks, pieces))
         if is_whole:
-            return cotangents.first_axis_to(joined[0], part.axis)
-        return dataclasses.replace(part, indices=joined[0], values=joined[1])
+            return cotangents.first_axis_to(values, part.axis)
+        return dataclasses.replace(part, indices=indices[0], values=values)
 
     return collect
-
-
-def _join(items: tf.Tensor, like: tf.Tensor, count: int | tf.Tensor, is_regular: bool) -> tf.Tensor:
-    joined = rows.as_dense(items, like, count) if is_regular else rows.concatenated(items, like)
-    return rows.paddable(joined)

@@ -232,10 +232,10 @@ def as_dense(
     return dense
 
 
-def concatenated(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+def concatenated(rows: tf.Tensor, like: tf.Tensor, row_shape: tf.Tensor | None = None) -> tf.Tensor:
     """The rows of a list, whose first dimensions may differ, joined along that dimension."""
     shape = tf.TensorShape([None]).concatenate(like.shape[1:])
-    joined = lists.tensor_list_concat(rows, like.dtype, shape)
+    joined = lists.tensor_list_concat(rows, like.dtype, shape if row_shape is None else row_shape)
     joined.set_shape(shape)
     return joined
 
