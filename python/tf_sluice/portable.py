@@ -5,20 +5,17 @@ Arguments are left unchanged. `export` writes a whole model or nothing.
 
 import os
 import pathlib
-import shutil
-import tempfile
 from typing import Any
 
 import tensorflow as tf
 
-from tf_sluice import dialect
+from tf_sluice import atomic, dialect
 from tf_sluice import tf_internals as internals
 from tf_sluice.ir.emit import LOWERING_ATTR, XLA_ATTR
+from tf_sluice.legacy import model_files
 
 GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
 ConcreteFunction = tf.types.experimental.ConcreteFunction
-
-_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "debug"}
 
 
 def to_stock(x: Any) -> Any:
@@ -54,71 +51,58 @@ def export(
 
     Args:
       obj: anything that `tf.saved_model.save` takes, a Keras model, or the path of a SavedModel.
+        The path of a GraphDef or `.meta` file gives a file of the same kind.
       path: a local directory that is new, empty, or holds nothing but an earlier SavedModel.
       signatures: as for `tf.saved_model.save`.
       options: as for `tf.saved_model.save`.
     """
     if "://" in os.fspath(path):
         raise ValueError(f"export writes to a local directory, but got {path}.")
+    if isinstance(obj, (str, os.PathLike)):
+        if signatures is not None or options is not None:
+            raise TypeError("A model that is already saved takes no `signatures` or `options`.")
+        model_files.write(_stock_model(model_files.read(obj)), path)
+        return
     target = pathlib.Path(path).resolve()
-    if target.exists() and not _is_replaceable(target):
-        raise FileExistsError(f"{path} exists, and holds something other than a SavedModel.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        draft = pathlib.Path(scratch, "new")
-        if isinstance(obj, (str, os.PathLike)):
-            if signatures is not None or options is not None:
-                raise TypeError("A model that is already saved takes no `signatures` or `options`.")
-            _check_source(pathlib.Path(obj), target)
-            shutil.copytree(obj, draft)
-        elif isinstance(obj, tf.keras.Model) and signatures is None and options is None:
+    atomic.check_room_for_saved_model(target)
+    with atomic.replacing(target) as draft:
+        if isinstance(obj, tf.keras.Model) and signatures is None and options is None:
             obj.export(str(draft), verbose=False)
         else:
             tf.saved_model.save(obj, str(draft), signatures, options)
-        _rewrite_saved_model(draft)
-        if target.exists():
-            target.rename(pathlib.Path(scratch, "old"))
-        draft.rename(target)
+        model = _stock_model(model_files.read(draft))
+        model.file.write_bytes(model.proto.SerializeToString(deterministic=True))
+        internals.fingerprinting_utils.write_fingerprint(str(draft))
 
 
-def _is_replaceable(target: pathlib.Path) -> bool:
-    if not target.is_dir():
-        return False
-    entries = {entry.name for entry in target.iterdir()}
-    return not entries or ("saved_model.pb" in entries and entries <= _SAVED_MODEL_ENTRIES)
-
-
-def _check_source(source: pathlib.Path, target: pathlib.Path) -> None:
-    if not tf.saved_model.contains_saved_model(str(source)):
-        raise FileNotFoundError(f"{source} is not a SavedModel directory.")
-    if target.is_relative_to(source.resolve()):
-        raise ValueError(f"The export must go outside its source, {source}.")
-
-
-def _rewrite_saved_model(folder: pathlib.Path) -> None:
-    model = internals.loader_impl.parse_saved_model(str(folder))
-    for meta_graph in model.meta_graphs:
-        meta_graph.CopyFrom(_stock_meta_graph(meta_graph))
-    for stale in ("saved_model.pbtxt", "fingerprint.pb"):
-        (folder / stale).unlink(missing_ok=True)
-    (folder / "saved_model.pb").write_bytes(model.SerializeToString(deterministic=True))
-    internals.fingerprinting_utils.write_fingerprint(str(folder))
+def _stock_model(model: model_files.Model) -> model_files.Model:
+    """Converts a model that was just read, in place."""
+    for proto in model.meta_graphs or [model.proto]:
+        proto.CopyFrom(to_stock(proto))
+    return model
 
 
 def _stock_graph_def(graph_def: GraphDef) -> GraphDef:
     result = dialect.to_stock(graph_def)
-    functions = {function.signature.name: function for function in result.library.function}
+    signatures = {f.signature.name: f.signature for f in result.library.function}
     for original, node in zip(dialect.all_nodes(graph_def), dialect.all_nodes(result)):
         if node.op == original.op:
             continue
-        if "cond" in node.attr:
-            test = functions[node.attr["cond"].func.name].signature.output_arg[0].type
-        else:
-            test = node.attr["Tcond"].type if "Tcond" in node.attr else tf.bool
         # Stock ops are several times slower unless lowered. Switch takes only booleans.
-        if test == tf.bool and (XLA_ATTR not in node.attr or original.op.startswith("SluiceXla")):
+        if _tests_a_boolean(node, signatures) and (
+            XLA_ATTR not in node.attr or original.op.startswith("SluiceXla")
+        ):
             node.attr[LOWERING_ATTR].b = True
     return result
+
+
+def _tests_a_boolean(node: Any, signatures: dict[str, Any]) -> bool:
+    if "cond" not in node.attr:
+        return "Tcond" not in node.attr or node.attr["Tcond"].type == tf.bool
+    name = node.attr["cond"].func.name
+    if name not in signatures:
+        raise ValueError(f"{node.name} calls the function {name!r}, which the graph does not hold.")
+    return [result.type for result in signatures[name].output_arg] == [tf.bool]
 
 
 def _stock_meta_graph(meta_graph: MetaGraphDef) -> MetaGraphDef:

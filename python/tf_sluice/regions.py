@@ -1,6 +1,6 @@
 """Finds the nesting of loops and conditionals in a GraphDef, looking through function calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tf_sluice.ir.constructs import CASE_OPS, CONSTRUCT_OPS, LOOP_OPS
@@ -25,7 +25,9 @@ def functions_of(node: NodeDef) -> list[tuple[str, str]]:
 
 
 def find_regions(
-    graph_def: Any, describe: Callable[[NodeDef, Sequence[NodeDef]], Facts]
+    graph_def: Any,
+    describe: Callable[[NodeDef, Sequence[NodeDef]], Facts],
+    entry_points: Iterable[str] = (),
 ) -> list[Region]:
     """The outermost constructs of a graph, each holding those inside it.
 
@@ -33,9 +35,11 @@ def find_regions(
       graph_def: a graph with functional control flow, stock or Sluice's.
       describe: gives the facts of a construct from its node and the calls and constructs around
         it, outermost first.
+      entry_points: functions that a user may call. Each that nothing else calls gets a region.
     """
     library = {f.signature.name: f.node_def for f in graph_def.library.function}
-    holders = _holders_of_constructs(library)
+    callers = _callers(library | {"": graph_def.node})
+    holders = _holders_of_constructs(callers)
 
     def relevant(nodes: Sequence[NodeDef]) -> Iterator[NodeDef]:
         for node in nodes:
@@ -43,7 +47,15 @@ def find_regions(
                 yield node
 
     root, count = Region(""), 0
-    pending: list[Any] = [(node, root, (), frozenset()) for node in relevant(graph_def.node)][::-1]
+    functions = {
+        name: Region(f"function {name}")
+        for name in entry_points
+        if name in holders and name not in callers
+    }
+    starts = [(graph_def.node, root), *((library[name], functions[name]) for name in functions)]
+    pending: list[Any] = [
+        (node, parent, (), frozenset()) for nodes, parent in starts for node in relevant(nodes)
+    ][::-1]
     while pending:
         node, parent, around, entered = pending.pop()
         if (count := count + 1) > MAX_REGIONS:
@@ -62,23 +74,28 @@ def find_regions(
             site = (holder, (*around, node), entered | {name})
             inside += [(inner, *site) for inner in relevant(library[name])]
         pending += reversed(inside)
-    return root.children
+    return [*root.children, *functions.values()]
 
 
 def _callees(node: NodeDef) -> list[str]:
     return [node.op, *(name for _, name in functions_of(node))]
 
 
-def _holders_of_constructs(library: dict[str, Sequence[NodeDef]]) -> set[str]:
-    """The functions from which a construct can be reached."""
+def _callers(library: dict[str, Sequence[NodeDef]]) -> dict[str, set[str]]:
+    """For each op and function, the functions that use it."""
     callers: dict[str, set[str]] = {}
     for name, nodes in library.items():
         for callee in {callee for node in nodes for callee in _callees(node)}:
             callers.setdefault(callee, set()).add(name)
+    return callers
+
+
+def _holders_of_constructs(callers: dict[str, set[str]]) -> set[str]:
+    """The functions from which a construct can be reached."""
     holders: set[str] = set()
     pending = list(CONSTRUCT_OPS)
     while pending:
         found = callers.get(pending.pop(), set()) - holders
         holders |= found
         pending += found
-    return holders
+    return holders - {""}

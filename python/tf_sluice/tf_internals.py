@@ -44,6 +44,5 @@ from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import (
     fingerprinting_utils,
     function_deserialization,
-    loader_impl,
 )
 from tensorflow.python.util import nest, variable_utils

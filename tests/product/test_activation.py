@@ -170,7 +170,7 @@ def facts_of(report, kind):
 
 def test_explain_reports_source_trips_rewrites_and_gradient_memory():
     def loss(weights):
-        step = lambda h, x: tf.tanh(x @ weights + h @ weights)
+        step = lambda h, x: tf.tanh(x + h @ tf.sin(weights))
         return sluice.scan(step, tf.ones([50, 2, 8]), tf.zeros([2, 8]), jit_compile=False)
 
     forward, backward = facts_of(sluice.explain(gradient(loss), tf.eye(8)), "loop")
@@ -178,7 +178,7 @@ def test_explain_reports_source_trips_rewrites_and_gradient_memory():
     assert forward["engine"] == "step list"
     assert forward["not compiled"] == "jit_compile=False"
     assert forward["trips"].startswith("50,") and backward["trips"].startswith("50,")
-    assert forward["batch scanned work"].startswith("applied")
+    assert forward["hoist invariants"].startswith("applied")
     assert forward["conds to selects"] == "declined, the body has no cond"
     assert "MB over all trips" in forward["gradient"]
 

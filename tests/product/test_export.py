@@ -5,6 +5,7 @@ import os
 import pathlib
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import tf_sluice as sluice
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tf_sluice import dialect
+from tf_sluice.cli import main as cli
 
 HERE = pathlib.Path(__file__).parent
 STORED_MODEL = HERE.parent / "data" / "every_op"
@@ -50,12 +52,16 @@ def sluice_ops(graph_def):
     return {node.op for node in dialect.all_nodes(graph_def) if node.op.startswith("Sluice")}
 
 
+def command(*arguments):
+    return cli.main(cli.parse(["sluice", *map(str, arguments)]))
+
+
 def test_models_work_without_sluice(tmp_path):
     sluice.export(Recurrent(sluice), tmp_path / "from_object")
     sluice.export(Recurrent(sluice, jit_compile=True), tmp_path / "from_compiled")
     sluice.export(Recurrent(sluice, checkpoints=2), tmp_path / "from_checkpointed")
     tf.saved_model.save(Recurrent(sluice), str(tmp_path / "with_plugin"))
-    sluice.export(tmp_path / "with_plugin", tmp_path / "from_cli")
+    assert command("export", tmp_path / "with_plugin", "-o", tmp_path / "from_cli") == 0
     with sluice.enable():
         tf.saved_model.save(Recurrent(tf), str(tmp_path / "enabled"))
 
@@ -152,6 +158,37 @@ def test_a_failed_export_leaves_nothing_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(FileExistsError):
         sluice.export(Recurrent(sluice), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_command_exports_a_graph_file_and_spares_its_input(tmp_path, capsys):
+    source, copy = tmp_path / "graph.pb", tmp_path / "stock.pb"
+    function = tf.function(lambda: sluice.scan(tf.add, tf.ones(3))).get_concrete_function()
+    content = function.graph.as_graph_def().SerializeToString()
+    source.write_bytes(content)
+    assert command("export", source, "-o", copy) == 0
+    exported = tf.compat.v1.GraphDef.FromString(copy.read_bytes())
+    assert "StatelessWhile" in {node.op for node in exported.node} and not sluice_ops(exported)
+
+    assert command("export", source, "-o", source) == 2
+    assert command("inspect", source, "--svg", source) == 2
+    assert command("export", tmp_path / "missing", "-o", copy) == 2
+    assert capsys.readouterr().err.count("sluice: ") == 3
+    assert source.read_bytes() == content
+
+
+def test_command_draws_every_construct(tmp_path):
+    assert command("inspect", STORED_MODEL, "--svg", tmp_path / "model.svg") == 0
+    texts = ElementTree.parse(tmp_path / "model.svg").getroot().itertext()
+    kinds = [text.split()[0] for text in texts if text.startswith(("loop ", "cond "))]
+    assert (kinds.count("loop"), kinds.count("cond")) == (3, 5)
+
+
+def test_keras_model_with_a_sluice_layer_is_exported(tmp_path):
+    layer = tf.keras.layers.Lambda(lambda x: sluice.scan(tf.add, x), output_shape=(3,))
+    sluice.export(tf.keras.Sequential([tf.keras.Input([3]), layer]), tmp_path)
+    assert b"SluiceStateless" not in (tmp_path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(loaded.serve(XS), np.cumsum(XS, 0), atol=1e-6)
 
 
 def test_other_values_are_refused():

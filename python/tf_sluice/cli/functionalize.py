@@ -7,10 +7,7 @@ from tf_sluice.legacy import meta_graphs, model_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=arguments.MODEL_HELP)
-    parser.add_argument(
-        "-o", "--out", required=True, help="where to write a model of the same kind"
-    )
+    arguments.add_model_and_copy(parser)
     arguments.add_outputs(parser, "keep only what these ops or tensors need")
 
 

@@ -13,10 +13,10 @@ from absl import app
 from absl.flags import argparse_flags
 from google.protobuf import message
 
-from tf_sluice.cli import functionalize, inspect, verify
+from tf_sluice.cli import export, functionalize, inspect, verify
 from tf_sluice.legacy.comparison import cause_of
 
-COMMANDS = {"functionalize": functionalize, "verify": verify, "inspect": inspect}
+COMMANDS = {"functionalize": functionalize, "verify": verify, "inspect": inspect, "export": export}
 
 FAILURE = 2
 """The exit status for bad input. Status 1 means that `verify` found a mismatch."""

@@ -74,7 +74,11 @@ def describe(model: Model) -> outline.Region:
     root.facts += _listed("inputs", inputs) + _listed("outputs", likely_outputs(model, graph_def))
 
     functions = {function.signature.name: function for function in graph_def.library.function}
-    root.children = regions.find_regions(graph_def, lambda node, around: _facts(node, functions))
+    root.children = regions.find_regions(
+        graph_def,
+        lambda node, around: _facts(node, functions),
+        sorted(model.meta_graph.object_graph_def.concrete_functions),
+    )
     return root
 
 
