@@ -44,7 +44,10 @@ def cases():
         yield name, "tape_inside", 2, 1
         yield name, next(graph_ways), None, program.highest_order
         if program.compiles:
-            yield name, next(xla_ways), (None, None, 3)[index % 3], 1
+            way = next(xla_ways)
+            # A gradient that was saved without XLA in mind has lists that cannot be compiled.
+            way = "xla_tape_inside" if name == "gradient_descent_inside" else way
+            yield name, way, (None, None, 3)[index % 3], 1
 
 
 @pytest.mark.parametrize(("name", "way", "checkpoints", "order"), list(cases()))
@@ -69,9 +72,11 @@ def test_program(name, way, checkpoints, order):
         ("growing_array_stops_early", "tape_inside", 2, 2),
         ("variable_written_in_body", "reloaded", 2, 2),
         ("string_carry", "tape_outside", 2, 1),
+        ("growing_array_filters", "xla_tape_outside", 3, 1),
+        ("stock_outside", "xla_unknown_size", None, 1),
     ],
 )
-def test_higher_orders_and_extreme_budgets(name, way, checkpoints, order):
+def test_higher_orders_and_rare_combinations(name, way, checkpoints, order):
     test_program(name, way, checkpoints, order)
 
 

@@ -1,7 +1,7 @@
 """The private TensorFlow modules that Sluice uses. No other module imports `tensorflow.python`."""
 
 # ruff: noqa: F401
-from tensorflow.core.framework import attr_value_pb2
+from tensorflow.core.framework import attr_value_pb2, full_type_pb2
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx

@@ -125,12 +125,13 @@ def item_of(items: tf.Tensor, index: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """The cotangent of `like`, which is an item of the list whose cotangent is `items`."""
     shape = static.shape_of(like)
     item = rows.read_row(items, index, like, shape)
-    is_list = like.dtype == tf.variant
-    if graphs.is_for_xla() or (rows.element_spec(items).shape.is_fully_defined() and not is_list):
+    if graphs.is_for_xla():
         return item
     # If it was overwritten by an item of another shape, its zeros have that shape.
-    if is_list:
-        return resized_like(item, like)
+    if like.dtype == tf.variant:
+        return resized_like(item, like) if rows.is_list(like) else item
+    if rows.element_spec(items).shape.is_fully_defined():
+        return item
     flat, size = tf.reshape(item, [-1]), tf.cast(tf.reduce_prod(shape), tf.int32)
     padded = tf.pad(flat, [[0, tf.maximum(size - tf.size(flat), 0)]])
     item = tf.reshape(tf.slice(padded, [0], [size]), shape)

@@ -35,6 +35,9 @@ class _Roomy:
     def trimmed(self) -> tf.Tensor:
         items = rows.as_list(rows.stacked(self.items)[: self.length])
         items.op._sluice_roomy = self
+        # TensorFlow's gradient would make a compiled function return the cut tensor a second
+        # time, and XLA loses the size of the second one.
+        items.op._gradient_function = lambda op, given: (rows.stacked(given, items), None)
         return items
 
     def enlarged(self, capacity: Size) -> tf.Tensor:
@@ -45,11 +48,20 @@ class _Roomy:
 
 def run_loop(loop: Loop, leaves: Sequence[Any]) -> Finals:
     """`stage.run_loop`, for a loop whose user passed `leaves`."""
-    flows = [v.flow for v in leaves if isinstance(v, tf.TensorArray) and v.dynamic_size]
-    flows = [f for f in flows if loop.options.for_xla and f.dtype == tf.variant and _starts_here(f)]
-    if not flows:
+    if not loop.options.for_xla:
         return stage.run_loop(loop)
-    arrays = [c for c in loop.carries if any(c.initial is flow for flow in flows)]
+    passed = TensorMap(
+        (v.flow, v) for v in leaves if isinstance(v, tf.TensorArray) and v.flow.dtype == tf.variant
+    )
+    carries, arrays = [], []
+    for carry in loop.carries:
+        array = passed.get(carry.initial, None)
+        carries.append(carry if array is None else _declare_rows(carry, array))
+        if array is not None and array.dynamic_size and _starts_here(array.flow):
+            arrays.append(carries[-1])
+    loop = dataclasses.replace(loop, carries=tuple(carries))
+    if not arrays:
+        return stage.run_loop(loop)
     sizes = [_sizes(c.initial) for c in arrays]
     initials = TensorMap((c.current, tf.convert_to_tensor(s[0])) for c, s in zip(arrays, sizes))
     lengths = None
@@ -72,6 +84,15 @@ def run_loop(loop: Loop, leaves: Sequence[Any]) -> Finals:
         length = _final_length(loop, lengths[array.current], finals)
         finals[array.current] = _Roomy(finals[array.current], length, capacity).trimmed()
     return finals
+
+
+def _declare_rows(carry: Carry, array: tf.TensorArray) -> Carry:
+    """Gives a new list the row shape that tracing found, so that XLA can allocate it at once."""
+    op, shape = _origin(array.flow).op, array.element_shape
+    if op.type != "TensorListReserve" or not shape.is_fully_defined():
+        return carry
+    declared = rows.lists.tensor_list_reserve(shape, op.inputs[1], array.dtype)
+    return dataclasses.replace(carry, initial=declared)
 
 
 def keep_growing(result: Any) -> Any:
@@ -134,7 +155,7 @@ def _with_room(items: tf.Tensor, capacity: Size) -> tf.Tensor:
     if op.type == _WRITE:
         return rows.lists.tensor_list_set_item(_with_room(op.inputs[0], capacity), *op.inputs[1:])
     if op.type == "TensorListReserve":
-        element = rows.element_spec(items)
+        element = rows.element_spec(op.outputs[0])
         return rows.lists.tensor_list_reserve(element.shape, capacity, element.dtype)
     return (_roomy_of(items) or _Roomy(items, *_sizes(items))).enlarged(capacity)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_sluice import tf_internals as internals
 from tf_sluice.ir import functions, graphs, static
 from tf_sluice.ir.block import Block, attribute, skip_identities
 from tf_sluice.ir.constructs import CASE_OPS, LOOP_OPS, Carry, Cond, Invariant, Loop, Options
@@ -41,13 +42,16 @@ def read_cond(op: tf.Operation) -> Cond:
 
 def options_of(op: tf.Operation) -> Options:
     compiles_itself = op.type.startswith("SluiceXla")
+    # A loaded function may be differentiated inside a compiled one.
+    open_graphs = (op.graph, *internals.ops._default_graph_stack.stack)
+    is_compiled = attribute(op, XLA_ATTR, False) or any(map(graphs.is_for_xla, open_graphs))
     return Options(
         name=op.name.rsplit("/", 1)[-1],
         source=attribute(op, "_sluice_source", b"").decode(),
         parallel_iterations=attribute(op, "parallel_iterations", 10),
         jit_compile=True if compiles_itself else attribute(op, "_sluice_compile", None),
         checkpoints=attribute(op, "_sluice_checkpoints", None),
-        for_xla=compiles_itself or attribute(op, XLA_ATTR, False) or graphs.is_for_xla(op.graph),
+        for_xla=compiles_itself or is_compiled,
         tier=attribute(op, "_sluice_tier", b"whole").decode(),
         stock_names=not op.type.startswith("Sluice"),
     )

@@ -178,6 +178,14 @@ def item_dtype(items: tf.Tensor) -> tf.DType:
     return element_spec(items).dtype
 
 
+def is_list(tensor: tf.Tensor) -> bool:
+    """Other variants encode ragged tensors, datasets and optionals."""
+    if tensor.dtype != tf.variant:
+        return False
+    entries = internals.handle_data_util.get_handle_data(tensor).shape_and_type
+    return bool(entries) and entries[0].type.type_id == internals.full_type_pb2.TFT_ARRAY
+
+
 def element_spec(items: tf.Tensor) -> tf.TensorSpec:
     entries = internals.handle_data_util.get_handle_data(items).shape_and_type
     if not entries or not entries[0].dtype:
