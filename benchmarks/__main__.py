@@ -11,7 +11,6 @@ import argparse
 import concurrent.futures
 import gc
 import importlib.metadata
-import logging
 import multiprocessing
 import os
 import pathlib
@@ -81,7 +80,6 @@ def main() -> int:
         print("\n".join(case.name for case in cases))
         return 0
 
-    logging.getLogger("tensorflow").setLevel("ERROR")  # It takes each new case for a retrace.
     # One-off start-up costs must not fall on the first case's first call.
     starter = next(case for case in CASES if case.name == "gradient/rnn/1x32")
     measure.time_case(starter, engines_for(starter.suite, arguments.engines), 0, 0)

@@ -13,6 +13,8 @@ from benchmarks.cases import Program
 
 Call = Callable[[], Any]
 
+tf.get_logger().setLevel("ERROR")  # It takes each new case for a retrace, and warns.
+
 
 @dataclasses.dataclass(frozen=True)
 class TensorFlowEngine:

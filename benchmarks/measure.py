@@ -82,7 +82,8 @@ def time_case(case: Case, engines: list[str], seconds: float, warm_up: float) ->
             measurements[name].error = _first_line(error)
 
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    # One of the clients' targets is a 2% difference, which takes more samples to resolve.
+    for _ in range(ROUNDS * (4 if case.suite == "clients" else 1)):
         for name, call in calls.items():
             with ENGINES[name].scope():
                 samples[name] += time_calls(call, seconds / ROUNDS)

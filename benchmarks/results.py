@@ -37,7 +37,8 @@ class Result:
     def seconds(self, engine: str) -> float | None:
         """The time of one call. The engine "peer" is the fastest of stock, XLA and JAX."""
         if engine == "peer":
-            return min(filter(None, map(self.seconds, PEERS)))
+            all_ran = self.suite == "uncompilable" or self.engines.keys() >= set(PEERS)
+            return min(filter(None, map(self.seconds, PEERS))) if all_ran else None
         return self.engines.get(engine, Measurement()).seconds
 
     def speedup(self, engine: str, baseline: str) -> float | None:
