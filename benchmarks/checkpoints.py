@@ -6,6 +6,7 @@ Run `python -m benchmarks.checkpoints [long] [depth]`.
 import argparse
 import concurrent.futures
 import functools
+import gc
 import multiprocessing
 import os
 import statistics
@@ -145,6 +146,7 @@ PROGRAMS = {
 
 def _first_call(program: Callable[..., tf.Tensor], flow: Any, size: int) -> tuple[float, Any]:
     function = tf.function(_gradient_of(functools.partial(program, flow, size)), autograph=False)
+    gc.collect()  # Otherwise a full collection lands in one measurement or another.
     start = time.perf_counter()
     result = function(tf.constant(0.5))
     return time.perf_counter() - start, result
@@ -154,6 +156,7 @@ def depth_rows(rounds: int) -> list[list[str]]:
     for flow in (sluice, tf):  # One-off start-up costs.
         _first_call(chain, flow, 1)
         _first_call(nest, flow, 1)
+    gc.freeze()
     rows = [["trace and first call of a gradient", "size", "sluice ms", "stock ms", "speed-up"]]
     for name, (program, sizes) in PROGRAMS.items():
         for size in sizes:

@@ -59,7 +59,7 @@ def test_program(name, way, checkpoints, order):
 @pytest.mark.parametrize(
     ("name", "way", "checkpoints", "order"),
     [
-        ("counted", "tape_inside", 2, 3),
+        ("counted", "tf_gradients", 1, 3),
         ("counted_at_run_time", "tape_outside", None, 3),
         ("counted_at_run_time", "tape_inside", 1, 1),
         ("counted_at_run_time", "tape_inside", 10**9, 1),
