@@ -190,6 +190,25 @@ def test_per_example_gradients_of_variables_with_a_length_for_each_row():
     assert_same(traced(rows(gradients), (tokens, lengths)), want)
 
 
+def test_a_rewritten_loop_with_a_length_for_each_row():
+    numbers = np.random.default_rng(2)
+    drive, mix = (tf.Variable(numbers.normal(size=[128, 128]) / 11) for _ in range(2))
+    examples = doubles(numbers.normal(size=[3, 20, 1, 128])), tf.constant([20, 0, 7])
+
+    def gradients(example):
+        x, length = example
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            last = repeat(length, lambda t, h: tf.sin(x[t] @ drive + h @ mix), x[0])
+        found = tape.gradient(last, [x, drive, mix], unconnected_gradients="zero")
+        return [last, *map(tf.convert_to_tensor, found)]
+
+    first = (examples[0][0], examples[1][0])
+    assert any("row_capacity" in node.name for node in nodes_of(gradients, first))
+    want = [tf.stack(column) for column in zip(*map(gradients, zip(*examples)))]
+    assert_same(traced(rows(gradients), examples), want)
+
+
 def test_per_example_gradients_through_a_called_function():
     function = tf.function(lambda x: root(x) * own_power(x), autograph=False)
     x = doubles([2.25, 1.5, 4.0])
@@ -268,7 +287,7 @@ def test_costly_bodies_run_on_the_active_rows_alone():
         h = sluice.cond(h[0, 0] > 0, lambda: layer(layer(h)), lambda: h)
         return repeat(tf.cast(tf.abs(h[0, 1]) * 5, tf.int32), lambda _, h: layer(h), h)
 
-    assert sum(node.name.endswith("working_set_size") for node in nodes_of(rows(function), x)) == 2
+    assert sum(node.name.endswith("row_capacity") for node in nodes_of(rows(function), x)) >= 2
     assert_same(traced(rows(function), x), one_by_one(function, x))
     want = one_by_one(gradient(function), x)
     assert_same(traced(gradient(rows(function)), x), want)
@@ -346,6 +365,18 @@ def test_forward_mode_keeps_no_history():
     types = op_types(tangent(root), doubles(4.0))
     assert not any("TensorList" in op for op in types)
     assert sum(op.endswith("While") for op in types) == 1
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_forward_mode_through_a_called_function(jit_compile):
+    called = tf.function(lambda x: (root(x), tf.size(x)), autograph=False, jit_compile=jit_compile)
+    function, x = lambda x: called(x)[0], doubles(4.0)
+    assert not any("TensorList" in op for op in op_types(tangent(function), x))
+    for call in (eagerly, traced):
+        assert_same(call(tangent(function), x), np.float64(1 / 4))
+        assert_same(call(tangent(tangent(function)), x), np.float64(-1 / 32))
+        if not jit_compile:
+            assert_same(call(gradient(tangent(function)), x), np.float64(-1 / 32))
 
 
 @pytest.mark.parametrize("call", [eagerly, traced, compiled])

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_sluice import batching, dialect
 from tf_sluice import tf_internals as internals
-from tf_sluice.derivatives import registration
+from tf_sluice.derivatives import forward_calls, registration
 from tf_sluice.frontend import conditionals, loops
 from tf_sluice.frontend.entry import options_for, public
 from tf_sluice.ir.constructs import CASE_OPS
@@ -140,6 +140,9 @@ class _Switch:
 
 
 _switch = _Switch()
+# This one patch stays in place, and acts only on functions that hold Sluice's loops.
+_Function = internals.concrete_function.ConcreteFunction
+_Function._call_flat = forward_calls.with_forward_mode(_Function._call_flat)
 
 
 @public

@@ -15,7 +15,7 @@ from tensorflow.python.eager import (
     forwardprop_util,
     record,
 )
-from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.eager.polymorphic_function import atomic_function, concrete_function
 from tensorflow.python.framework import (
     auto_control_deps,
     auto_control_deps_utils,

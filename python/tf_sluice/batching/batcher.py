@@ -16,10 +16,10 @@ from tf_sluice.batching import (
     lists,
     loops,
     op_rules,
-    working_set,
 )
 from tf_sluice.batching.item_types import ItemType, ItemTypes
 from tf_sluice.batching.lanes import Kind, Lanes, Value
+from tf_sluice.ir import rows
 from tf_sluice.ir.block import Block, operations_between
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
 from tf_sluice.ir.effects import Effect, effect_of
@@ -98,8 +98,8 @@ class Batcher:
                 results = closures.batch_custom_gradient(self, op, inputs)
             elif op.type == "IdentityN":
                 results = inputs
-            elif working_set.is_size(op):
-                results = [working_set.largest_size(self.lanes, inputs[0])]
+            elif rows.is_capacity(op):
+                results = [Value(rows.capacity(self.lanes.mirrored(inputs[0]).tensor))]
             elif (rule := list_rules.rule_for(op)) is not None:
                 results = rule(self, op, inputs)
             else:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
 from tf_sluice.batching.lanes import Kind
-from tf_sluice.ir import functions, static
+from tf_sluice.ir import functions, rows, static
 from tf_sluice.ir.block import Block, fixpoint, has_custom_gradient, skip_identities
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
 from tf_sluice.ir.counting import Counting
@@ -91,7 +91,8 @@ def _results(block: Block, given: Sequence[Kind]) -> list[Kind]:
 
 
 def _output_kinds(op: tf.Operation, given: Sequence[Kind]) -> Sequence[Kind]:
-    if op.type in _SAME_FOR_ALL_ROWS or not (any(given) or acts_per_row(op)):
+    is_shared = op.type in _SAME_FOR_ALL_ROWS or rows.is_capacity(op)
+    if is_shared or not (any(given) or acts_per_row(op)):
         return [UNIFORM] * len(op.outputs)
     if op.type in CONSTRUCT_OPS:
         return plan_of(op, given).outputs

@@ -153,7 +153,8 @@ class _MaskedLoop:
         state = _State(unfinished, carries, results)
         moved = [t for t, value in initials.items() if value.kind]
         moved += [c.current for c in self._recorded]
-        if self._plan.key is None and working_set.pays(
+        is_plain = self._plan.key is None and self._loop.options.checkpoints is None
+        if is_plain and working_set.pays(
             lanes, self._loop.operations(), moved, runs=_GUESSED_TRIPS
         ):
             state = self._iterate(lanes, state, None, None, lambda s: self._phase(lanes, s))

@@ -41,7 +41,10 @@ class _Bridge:
         size = tf.get_static_value(self._pfor.loop_len_vector)
         if op.type in CONSTRUCT_OPS:
             own = options_of(op)
-            self._options = dataclasses.replace(own, for_xla=own.for_xla or graphs.is_for_xla())
+            for_xla = own.for_xla or graphs.is_for_xla()
+            self._options = dataclasses.replace(
+                own, for_xla=for_xla, checkpoints=None, tier="whole"
+            )
         options = self._options
         lanes = Lanes(self._pfor.loop_len_vector[0] if size is None else int(size[0]), options)
         batcher = Batcher(self._shared, lanes)

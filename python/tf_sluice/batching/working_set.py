@@ -12,11 +12,10 @@ import tensorflow as tf
 
 from tf_sluice.batching.lanes import Lanes, Value
 from tf_sluice.batching.op_rules import active_first
-from tf_sluice.ir import op_kinds
+from tf_sluice.ir import op_kinds, rows
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
 from tf_sluice.ir.effects import inner_operations
 
-_SIZE = "working_set_size"
 # Gathering and scattering take about as long as this many elementwise steps on single numbers.
 _WORTH_GATHERING = 100_000
 _GUESSED_SIZE = 256
@@ -27,9 +26,9 @@ _PRODUCTS_PER_STEP = 8
 
 class WorkingSet:
     def __init__(self, lanes: Lanes, active: tf.Tensor) -> None:
-        self.count = tf.raw_ops.Sum(input=tf.cast(active, tf.int32), axis=0, name=_SIZE)
-        self._numbers = active_first(active)[: self.count]
-        self.lanes = Lanes(self.count, lanes.options)
+        count = rows.capacity(tf.reduce_sum(tf.cast(active, tf.int32)))
+        self._numbers = active_first(active)[:count]
+        self.lanes = Lanes(count, lanes.options)
         self.lanes.narrowed = self.narrowed
 
     def gather(self, batch: tf.Tensor) -> tf.Tensor:
@@ -40,17 +39,8 @@ class WorkingSet:
             return dataclasses.replace(value, lengths=self.gather(value.lengths))
         return Value(self.gather(value.tensor), True) if value.is_batched else value
 
-    def scatter(self, batch: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        return tf.tensor_scatter_nd_update(batch, self._numbers[:, None], rows)
-
-
-def is_size(op: tf.Operation) -> bool:
-    return op.type == "Sum" and op.name.rsplit("/", 1)[-1].startswith(_SIZE)
-
-
-def largest_size(lanes: Lanes, ones: Value) -> Value:
-    """The size of a working set within each row: the most that any of them needs."""
-    return Value(tf.reduce_max(tf.reduce_sum(lanes.mirrored(ones).tensor, 1), name=_SIZE))
+    def scatter(self, batch: tf.Tensor, gathered: tf.Tensor) -> tf.Tensor:
+        return tf.tensor_scatter_nd_update(batch, self._numbers[:, None], gathered)
 
 
 def pays(

@@ -130,6 +130,13 @@ def _push(
 ) -> tuple[Block, Tangents]:
     """An equivalent of `block`, and the tangents of some of its outputs. Appends to its graph."""
     block = _with_own_constructs(block, given, positions)
+    return block, block_tangents(block, given, positions, reverse)
+
+
+def block_tangents(
+    block: Block, given: TensorMap[tf.Tensor], positions: Sequence[int], reverse: Rule
+) -> Tangents:
+    """The tangents of some outputs of a block that has no calls and shares no constructs."""
     operations, results = block.operations(), [block.outputs[k] for k in positions]
     needed = activity.reaching(operations, results)
     tangents = TensorMap(given.items())
@@ -158,7 +165,7 @@ def _push(
     for result in results:
         if result in failures:
             raise failures[result]
-    return block, [tangents.get(t, None) for t in results]
+    return [tangents.get(t, None) for t in results]
 
 
 def _with_own_constructs(

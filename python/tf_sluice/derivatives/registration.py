@@ -68,7 +68,7 @@ def _record(op: tf.Operation, positions: Sequence[int]) -> None:
 def _tangents(op: tf.Operation, positions: Sequence[int], *tangents: Any) -> list[Any]:
     """What a ForwardAccumulator calls. It supplies zeros for the inputs that it does not watch."""
     given = [
-        tangent if cotangents.is_differentiable(t) and not _is_filler(tangent) else None
+        tangent if cotangents.is_differentiable(t) and not is_filler(tangent) else None
         for t, tangent in zip(op.inputs, tangents)
     ]
     rule = functools.partial(_recorded_tangents, positions=positions)
@@ -84,7 +84,7 @@ def _recorded_tangents(op: tf.Operation, given: Tangents, positions: Sequence[in
 
 
 def _gradients(op: tf.Operation, gradients: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    real = [None if _is_filler(g) else g for g in gradients]
+    real = [None if is_filler(g) else g for g in gradients]
     if all(g is None for g in real):
         real = list(gradients)
     given = [
@@ -95,7 +95,7 @@ def _gradients(op: tf.Operation, gradients: Sequence[Any], wanted: Sequence[bool
     return list(map(cotangents.as_gradient, reverse_rule(op, given, wanted), inputs))
 
 
-def _is_filler(gradient: Any) -> bool:
+def is_filler(gradient: Any) -> bool:
     """Whether this is the zeros that TensorFlow supplies for an output that the loss ignores."""
     if not tf.is_symbolic_tensor(gradient):
         return False

@@ -20,6 +20,7 @@ from tf_sluice.ir.tensor_map import TensorMap
 lists = internals.list_ops
 
 _SCANNED = "scanned_row"
+_CAPACITY = "row_capacity"
 _PADDABLE = "paddable_rows"
 _WRAPPED = "wrapped_index"
 
@@ -49,6 +50,19 @@ def unwrapped_index(index: tf.Tensor) -> tf.Tensor:
 def is_scanned(op: tf.Operation) -> bool:
     """Whether `op` comes from `read_row` or `read_rows`, and not from a user's `tf.gather`."""
     return _is_named(op, _SCANNED)
+
+
+def capacity(count: int | tf.Tensor) -> int | tf.Tensor:
+    """`count` as the size of a buffer. Batching raises it to the most that any example needs."""
+    if isinstance(count, int):
+        return count
+    return tf.raw_ops.Max(
+        input=count, axis=np.arange(count.shape.rank or 0, dtype=np.int32), name=_CAPACITY
+    )
+
+
+def is_capacity(op: tf.Operation) -> bool:
+    return op.type == "Max" and _is_named(op, _CAPACITY)
 
 
 def paddable(tensor: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_sluice.ir import custom_gradients
+from tf_sluice.ir import custom_gradients, rows
 from tf_sluice.ir.block import has_custom_gradient
 from tf_sluice.ir.constructs import Carry, Finals, Loop
 from tf_sluice.ir.counting import Counting
@@ -31,6 +31,15 @@ class Facts:
     @functools.cached_property
     def counting(self) -> Counting:
         return Counting(self.loop)
+
+    @functools.cached_property
+    def count(self) -> int | tf.Tensor:
+        return self.counting.count()
+
+    @functools.cached_property
+    def capacity(self) -> int | tf.Tensor:
+        """The rows in a buffer of all iterations. Only batching makes it exceed `count`."""
+        return rows.capacity(self.count)
 
     @functools.cached_property
     def has_custom_gradient(self) -> bool:

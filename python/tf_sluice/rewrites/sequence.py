@@ -112,7 +112,10 @@ class Sequences:
         source = self.outer_value(read.source)
         if self._is_whole(tensor):
             return source
-        indices = progression.at(tf.range(self._facts.counting.count()), read.index.dtype)
+        steps = tf.range(self._facts.capacity)
+        if not isinstance(self._facts.count, int):
+            steps = tf.minimum(steps, self._facts.count - 1)
+        indices = progression.at(steps, read.index.dtype)
         indices = read.checked_index(indices, source)
         if tensor.op.type == "GatherV2" and read.axis == 0 and not rows.is_scanned(tensor.op):
             return tf.gather(source, indices)

@@ -149,11 +149,11 @@ class _Gathered:
 
     def __init__(self, facts: Facts, operands: TensorSet) -> None:
         self.outer = facts.loop.outer_values()
-        self._count = facts.counting.count()
+        self._count, self._capacity = facts.count, facts.capacity
         self._sequences = Sequences(facts)
         counter = facts.loop.counter.current
         self._stacks = TensorMap(
-            (t, rows.new_stack(t, counter, self._count))
+            (t, rows.new_stack(t, counter, self._capacity))
             for t in operands
             if t not in self._sequences.scanned
         )
@@ -164,10 +164,14 @@ class _Gathered:
 
     def values(self, finals: Finals, operand: tf.Tensor) -> tf.Tensor:
         if operand not in self._stacks:
-            return self._sequences.of(operand)
+            values = self._sequences.of(operand)
+            if isinstance(self._count, int):
+                return values
+            is_run = tf.range(self._capacity) < self._count
+            return tf.where(is_run[:, None, None], values, tf.zeros([], values.dtype))
         if operand not in self._values:
             items = finals[self._stacks[operand].current]
-            self._values[operand] = rows.as_dense(items, operand, self._count)
+            self._values[operand] = rows.as_dense(items, operand, self._capacity)
         return self._values[operand]
 
     def matrix(self, finals: Finals, operand: tf.Tensor, transpose: bool) -> tf.Tensor:
