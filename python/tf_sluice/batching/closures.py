@@ -19,7 +19,7 @@ def batch_custom_gradient(
     batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]
 ) -> list[Value]:
     """The outputs of the IdentityN that joins a function's results, arguments and variables."""
-    lanes = batcher.lanes
+    lanes, closure = batcher.lanes, internals.ops.get_gradient_function(op)
     # Each row has a cotangent of its own, even for a result that all rows share.
     tensors = [v.tensor if v.is_list else lanes.rows_of(v) for v in inputs]
     outputs = tf.raw_ops.IdentityN(input=tensors)
@@ -27,7 +27,7 @@ def batch_custom_gradient(
     def gradient(_: tf.Operation | None, *cotangents: Any) -> list[Any]:
         given = [None if t is None else tf.convert_to_tensor(t) for t in cotangents]
         likes = [None if t is None else like for t, like in zip(given, op.outputs)]
-        traced = custom_gradients.trace(op, likes, densely=True)
+        traced = custom_gradients.trace(op, closure, likes, densely=True)
         results = [t for t in traced.flat_results if t is not None]
         values = TensorMap(
             (a, Value(t, True)) for a, t in zip(traced.arguments, given) if a is not None

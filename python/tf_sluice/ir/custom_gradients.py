@@ -30,13 +30,18 @@ class Traced:
     effects: Sequence[tf.Operation]
 
 
-def trace(op: tf.Operation, given: Sequence[tf.Tensor | None], densely: bool = False) -> Traced:
-    """Runs the gradient of `op` on cotangents with the types of those `given`."""
+def trace(
+    op: tf.Operation,
+    closure: Callable[..., Any],
+    given: Sequence[tf.Tensor | None],
+    densely: bool = False,
+) -> Traced:
+    """Runs `closure`, the gradient of `op`, on cotangents with the types of those `given`."""
     with op.graph.as_default():
         aside = graphs.InnerGraph(graphs.unique_fn_name("custom", "_gradient"))
     with graphs.building(aside) as effects:
         arguments = [None if t is None else graphs.placeholder(t) for t in given]
-        results = internals.ops.get_gradient_function(op)(op, *arguments)
+        results = closure(op, *arguments)
         flat = tf.nest.flatten(results, expand_composites=not densely)
         flat = [None if t is None else aside.capture(tf.convert_to_tensor(t)) for t in flat]
     return Traced(aside, arguments, results, flat, effects)
@@ -53,13 +58,13 @@ def redirect(old: tf.Operation, new: tf.Operation, replay: Any) -> None:
     if old.type != "IdentityN":  # Other overrides find their tensors through the op they are given.
         return
     try:
-        internals.ops.get_gradient_function(old)
+        closure = internals.ops.get_gradient_function(old)  # A rewrite may soon take it away.
     except LookupError:  # A model loaded without its gradients. It fails if one is asked for.
         return
 
     def gradient(op: tf.Operation | None, *cotangents: Any) -> list[Any]:
         given = [None if t is None else tf.convert_to_tensor(t) for t in cotangents]
-        traced = trace(old, given)
+        traced = trace(old, closure, given)
         values = TensorMap((a, t) for a, t in zip(traced.arguments, given) if a is not None)
         captures = graphs.captures_of(traced.graph)
         values.update((i.inner, _copy_of(i.outer, new.graph, replay)) for i in captures)
