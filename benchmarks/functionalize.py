@@ -123,6 +123,7 @@ def measure_stock(count: int) -> float:
     def start_session(launch: bool) -> float:
         with tf.Graph().as_default() as graph:
             x = v1.placeholder(tf.float32, [], "x")
+            negated = -x
             function = chain.get_concrete_function()
             function.add_to_graph(graph)
             node = v1.NodeDef(name="launch", op="XlaLaunch", input=["y"])
@@ -135,7 +136,7 @@ def measure_stock(count: int) -> float:
                 tf.import_graph_def(v1.GraphDef(node=[node]), {"y": x})
         with v1.Session(graph=graph) as session:
             start = time.perf_counter()
-            session.run(x, {x: 0})
+            session.run(negated, {x: 0})
             return time.perf_counter() - start
 
     start_session(launch=False)

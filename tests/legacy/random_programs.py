@@ -3,7 +3,6 @@
 import random
 
 import tensorflow as tf
-
 from legacy.v1_graphs import after, build, bump, counter, merge, raw, read, repeat, switch, v1
 
 

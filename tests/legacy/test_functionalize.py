@@ -3,11 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from google.protobuf import text_format
-from tensorflow.python.eager import context
-from tensorflow.python.framework import convert_to_constants, function
-
 import tf_sluice as sluice
+from google.protobuf import text_format
 from legacy.v1_graphs import (
     FEEDS,
     Cell,
@@ -29,6 +26,8 @@ from legacy.v1_graphs import (
     v1,
     v1_graph,
 )
+from tensorflow.python.eager import context
+from tensorflow.python.framework import convert_to_constants, function
 from tf_sluice import dialect
 
 IFS, WHILES = ("If", "StatelessIf"), ("While", "StatelessWhile")
@@ -232,7 +231,8 @@ def test_switch_n_becomes_case():
     graph_def, _ = build(lambda x, p, q, n: x)
     text_format.Merge(
         """node { name: "s" op: "_SwitchN" input: ["x", "n"]
-                  attr { key: "T" value { type: DT_FLOAT } } attr { key: "num_outs" value { i: 3 } } }
+                  attr { key: "T" value { type: DT_FLOAT } }
+                  attr { key: "num_outs" value { i: 3 } } }
            node { name: "a" op: "Neg" input: "s:0" attr { key: "T" value { type: DT_FLOAT } } }
            node { name: "b" op: "Exp" input: "s:1" attr { key: "T" value { type: DT_FLOAT } } }
            node { name: "m" op: "Merge" input: ["s:2", "a", "b"]
@@ -269,6 +269,13 @@ def test_a_placeholder_made_in_a_branch_can_be_fed():
     check(graph_def, fetches, [{**feed, "cond/y:0": 4.0} for feed in FEEDS])
 
 
+def frozen_at(graph_def, name, value):
+    with tf.Graph().as_default():
+        frozen = tf.constant(value, name=name).op.node_def
+    next(node for node in graph_def.node if node.name == name).CopyFrom(frozen)
+    return graph_def
+
+
 def test_frozen_batch_norm():
     def program(x, p, q, n):
         mean = raw.VariableV2(shape=[], dtype=tf.float32, name="mean")
@@ -276,13 +283,29 @@ def test_frozen_batch_norm():
         return v1.cond(p, train, lambda: x - mean)
 
     graph_def, fetches = build(program)
-    with tf.Graph().as_default():
-        frozen = tf.constant(0.5, name="mean").op.node_def
-    next(node for node in graph_def.node if node.name == "mean").CopyFrom(frozen)
+    frozen_at(graph_def, "mean", 0.5)
     with pytest.raises(ValueError, match="incompatible"):
         session(graph_def)
     want = [feed["x:0"] - (0 if feed["p:0"] else 0.5) for feed in FEEDS]
     assert_same(run(sluice.functionalize(graph_def), fetches), want)
+
+
+def test_frozen_resource_variable():
+    def program(x, p, q, n):
+        mean = raw.VarHandleOp(dtype=tf.float32, shape=[], name="mean")
+        return v1.cond(p, lambda: after(bump(mean, x), lambda: x + 0), lambda: x - read(mean))
+
+    graph_def, fetches = build(program)
+    want = [feed["x:0"] - (0 if feed["p:0"] else 0.5) for feed in FEEDS]
+    assert_same(run(sluice.functionalize(frozen_at(graph_def, "mean", 0.5)), fetches), want)
+
+
+def test_a_cond_under_control_dependencies_is_one_op():
+    def program(x, p, q, n):
+        handle = counter()
+        return after(bump(handle), lambda: v1.cond(p, lambda: read(handle) * 2, lambda: x + 1))
+
+    assert len(nodes_of(check(*build(program)), *IFS)) == 1
 
 
 def test_first_generation_stacks():

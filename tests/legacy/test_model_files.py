@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-
 import tf_sluice as sluice
 from legacy.v1_graphs import Cell, build, ops_in, repeat, v1, v1_graph
 from tf_sluice.cli import main as cli
@@ -160,6 +159,27 @@ def test_updated_variables_and_every_tensor_array_op(tmp_path):
     assert "TensorArrayV3" not in ops_in(model.get_concrete_function().graph.as_graph_def())
 
 
+def test_a_branch_that_fits_other_shapes_only(tmp_path):
+    with v1_graph() as graph:
+        x = v1.placeholder(tf.float32, [None], "x")
+        tf.identity(v1.cond(tf.equal(tf.size(x), 1), lambda: tf.squeeze(x, 0), lambda: x[-1]), "y")
+    model = sluice.load_legacy(tf.io.write_graph(graph, str(tmp_path), "model.pb"), "x", "y")
+    assert [model(x) for x in ([1.0, 2.0], [3.0])] == [2, 3]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_nested_constructs_differentiate(tmp_path, jit_compile):
+    def program(x, p, q, n):
+        step = lambda i, a: v1.cond(q, lambda: repeat(2, lambda j, b: b * x, a), lambda: a)
+        return v1.cond(p, lambda: repeat(2, step, x), lambda: x)
+
+    model = sluice.load_legacy(save(tmp_path / "model.pb", program), ["x", "p", "q"], "out0")
+    slope = tf.function(
+        lambda x, *flags: tf.gradients(model(x, *flags), x), jit_compile=jit_compile
+    )
+    assert slope(*map(tf.constant, [2.0, True, True])) == [5 * 2**4]
+
+
 def test_a_model_with_its_own_gradient_loads(tmp_path):
     def program(x, p, q, n):
         return tf.gradients(tf.scan(lambda a, b: a * b, tf.fill([n], x))[-1], x)
@@ -293,13 +313,13 @@ def test_a_bad_file_gets_one_line(models, tmp_path, sluice_command, content, mes
 def test_bad_requests_change_nothing(models, tmp_path, sluice_command):
     (tmp_path / "link").symlink_to(models / "frozen.pb")
     (tmp_path / "notes").mkdir()
-    (tmp_path / "notes" / "keep").touch()
+    (tmp_path / "notes" / "keep.index").touch()
     with open(tmp_path / "huge", "wb") as huge:
         huge.truncate(2**31)
     for source, out, more, message in [
         (models / "frozen.pb", tmp_path / "link", [], "overwrite the input"),
         (models / "reference.meta", models / "reference.index", [], "overwrite the input"),
-        (models / "reference.meta", models / "resource.meta", [], "another checkpoint"),
+        (models / "reference.meta", tmp_path / "notes/keep.meta", [], "another checkpoint"),
         (models / "resource_model", models / "resource_model/variables", [], "overwrite the input"),
         (models / "resource_model", tmp_path / "notes", [], "other than a SavedModel"),
         (models / "frozen.pb", tmp_path / "out", ["--outputs", "z"], "no node named 'z'"),

@@ -9,7 +9,6 @@ import random
 
 import pytest
 import tensorflow as tf
-
 import tf_sluice as sluice
 from legacy.random_programs import damaged, nested_program, wired_program
 from legacy.v1_graphs import after, build, check, merge, optimized, repeat, switch
@@ -42,7 +41,7 @@ def test_damaged_graphs_convert_or_are_refused(seed):
         try:
             sluice.functionalize(damaged(graph_def, rng), outputs, node_filter=accepts)
         except sluice.FunctionalizeError as error:
-            assert str(error)
+            assert not str(error).startswith("the conversion failed")
             refused += 1
     assert 0 < refused < 150
 

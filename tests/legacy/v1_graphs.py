@@ -5,10 +5,9 @@ import itertools
 
 import numpy as np
 import tensorflow as tf
+import tf_sluice as sluice
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.ops import control_flow_util
-
-import tf_sluice as sluice
 from tf_sluice import dialect
 from tf_sluice.library import native
 

@@ -41,8 +41,8 @@ class Builder {
  private:
   Node* OpOf(const Conditional* conditional, const Node* named_after = nullptr) {
     for (const Conditional* op = conditional; op && !ops_[op->id]; op = op->parent->owner) {
-      ops_[op->id] = graph_.AddMarker(Kind::kOp, "", tensorflow::DT_INVALID, Shape());
-      BecomeNoOp(ops_[op->id]);
+      ops_[op->id] = graph_.Adopt(graph_.NewDef());
+      ops_[op->id]->generated = true;
       bodies_[op->parent->id].nodes.push_back(ops_[op->id]);
     }
     Node* op = ops_[conditional->id];

@@ -274,6 +274,8 @@ absl::Status Functionalize(const FunctionalizeOptions& options, tensorflow::Grap
     functionalize::Converter(options, graph).Run();
   } catch (const functionalize::Refusal& refusal) {
     return absl::InvalidArgumentError(refusal.what());
+  } catch (const std::exception& error) {
+    return absl::InternalError(absl::StrCat("the conversion failed: ", error.what()));
   }
   if (!had_library && graph->library().function_size() == 0) graph->clear_library();
   return absl::OkStatus();
@@ -281,7 +283,9 @@ absl::Status Functionalize(const FunctionalizeOptions& options, tensorflow::Grap
 
 absl::StatusOr<std::string> FunctionalizeSerialized(const FunctionalizeOptions& options,
                                                     std::string_view graph) {
-  google::protobuf::Arena arena;
+  google::protobuf::ArenaOptions blocks;
+  blocks.max_block_size = 1 << 22;
+  google::protobuf::Arena arena(blocks);
   auto* graph_def = google::protobuf::Arena::Create<tensorflow::GraphDef>(&arena);
   if (!graph_def->ParseFromString(graph)) return absl::InvalidArgumentError("not a GraphDef");
   TF_RETURN_IF_ERROR(Functionalize(options, graph_def));

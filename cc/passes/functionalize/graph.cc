@@ -53,7 +53,8 @@ Node* Graph::Add(absl::string_view op, absl::string_view name, Values inputs, No
 
 Node* Graph::AddMarker(Kind kind, absl::string_view name, DataType type, const Shape& shape) {
   Node* node = &nodes_.emplace_back();
-  node->def = NewDef();
+  if (!nameless_) nameless_ = NewDef();
+  node->def = name.empty() ? nameless_ : NewDef();
   node->def->set_name(name);
   node->kind = kind;
   node->generated = true;

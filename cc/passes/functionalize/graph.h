@@ -7,6 +7,7 @@
 #define SLUICE_CC_PASSES_FUNCTIONALIZE_GRAPH_H_
 
 #include <deque>
+#include <memory_resource>
 #include <string>
 #include <utility>
 #include <vector>
@@ -74,8 +75,8 @@ struct Value {
   }
 };
 
-using Nodes = std::vector<Node*>;
-using Values = std::vector<Value>;
+using Nodes = absl::InlinedVector<Node*, 2>;
+using Values = absl::InlinedVector<Value, 2>;
 using NodeSet = absl::flat_hash_set<const Node*>;
 template <typename T>
 using NodeMap = absl::flat_hash_map<const Node*, T>;
@@ -131,6 +132,7 @@ class Graph {
   Node* Adopt(NodeDef* def);
   // Each new node takes a fresh name that starts with `name`.
   Node* Add(absl::string_view op, absl::string_view name, Values inputs = {}, Nodes controls = {});
+  // Markers without a name share one definition, which must not be changed.
   Node* AddMarker(Kind kind, absl::string_view name, DataType type, const Shape& shape);
   Node* AddIdentity(absl::string_view name, Value input, Nodes controls = {});
   Node* AddConstant(absl::string_view name, bool value, Nodes controls = {});
@@ -151,7 +153,10 @@ class Graph {
 
  private:
   google::protobuf::Arena* arena_;
-  std::deque<Node> nodes_;
+  NodeDef* nameless_ = nullptr;
+  // Large graphs wait on memory, so nodes lie side by side in the order of their making.
+  std::pmr::monotonic_buffer_resource storage_;
+  std::pmr::deque<Node> nodes_{&storage_};
   absl::flat_hash_map<std::string, int> names_;  // The last suffix tried for each.
   Formulas formulas_;
   int visits_ = 0;

@@ -68,7 +68,7 @@ Part Iteration::Cut(Nodes roots, Part part) const {
 
 Value Iteration::Find(const Part& part, const NodeMap<Value>& copies, Value value) const {
   const bool decided = IsDecided(part, value.node);
-  if (IsExcluded(part, Guard(value)) ||
+  if (IsExcluded(part, Guard(value)) || IsExcluded(part, Guard(value.node)) ||
       (decided && !graph_.formulas().Implies(part.assumed, value.node->conditions[value.port]))) {
     return {graph_.AddMarker(Kind::kDead, value.node->name(), value.type(), value.shape())};
   }

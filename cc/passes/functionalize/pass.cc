@@ -10,6 +10,7 @@
 #include "cc/ops/settings.h"
 #include "cc/passes/dialect_pass.h"
 #include "cc/passes/functionalize/functionalize.h"
+#include "cc/passes/functionalize/library.h"
 #include "tensorflow/core/common_runtime/graph_constructor.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 
@@ -100,6 +101,8 @@ bool ConvertGraph(const GraphOptimizationPassOptions& options) {
       node->set_assigned_device_name(found->second->assigned_device_name());
       node->SetStackTrace(found->second->GetStackTrace());
     } else if (!options.is_function_graph) {
+      // A session shares stateful kernels by name between the graphs of its different fetches.
+      node->set_name(functionalize::NameByContent(node->name(), node->def()));
       node->set_assigned_device_name((*graph.op_nodes().begin())->assigned_device_name());
     }
   }

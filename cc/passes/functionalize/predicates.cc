@@ -26,7 +26,9 @@ class Predicates {
         absl::c_any_of(node->inputs, [](const Value& input) { return input.is_reference(); })) {
       return;
     }
-    const Kind kind = KindOf(node->op());
+    // What passes through a V1 op that stays has another frame or liveness, and is another value.
+    const Kind kind = node->kind;
+    if (kind != KindOf(node->op())) return;
     if (node->op() == "Identity" || node->op() == "Snapshot" || node->op() == "StopGradient" ||
         kind == Kind::kSwitch || (kind == Kind::kEnter && node->attr("is_constant").b())) {
       const Value original = Original(node->inputs[0]);

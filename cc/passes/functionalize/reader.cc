@@ -105,6 +105,7 @@ class Reader {
       for (Node* node : all) Reach(node);
     }
     for (size_t i = 0; i < reached_.size(); ++i) Connect(reached_[i]);
+    for (Node* node : reached_) RetypeFrozenHandle(node);
     for (Node* node : all) {
       if (!input_types_.contains(node)) continue;
       CheckInputs(node);
@@ -191,6 +192,29 @@ class Reader {
                source->types.size(), " outputs");
       }
     }
+  }
+
+  // Freezing puts a constant in place of a resource variable, but can miss the ops that took it.
+  void RetypeFrozenHandle(Node* node) {
+    const auto forwards = [](const Node* each) {
+      return each->kind == Kind::kSwitch || each->kind == Kind::kEnter || each->op() == "Identity";
+    };
+    tensorflow::DataTypeVector& expected = input_types_.at(node);
+    if (expected.empty() || expected[0] != tensorflow::DT_RESOURCE) return;
+    const bool is_access = absl::EndsWith(node->op(), "VariableOp");
+    if (!is_access && !forwards(node)) return;
+    const Node* source = node;
+    for (int steps = 0; steps < kMaxNesting && !source->inputs.empty(); ++steps) {
+      source = source->inputs[0].node;
+      if (!forwards(source)) break;
+    }
+    if (source->op() != "Const") return;
+    const DataType type = tensorflow::BaseType(source->types[0]);
+    expected[0] = is_access ? tensorflow::MakeRefType(type) : type;
+    if (is_access) return;
+    node->set_attr("T").set_type(type);
+    node->def->mutable_attr()->erase("_output_shapes");
+    absl::c_fill(node->types, type);
   }
 
   // A value where a reference belongs passes: freezing leaves those, and they are repaired later.

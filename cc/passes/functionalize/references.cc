@@ -30,12 +30,17 @@ void ForwardValues(Node* node, DataType type) {
 void Thaw(Graph& graph, Node* node) {
   const std::string op = node->op();
   const DataType type = node->inputs[0].type();
+  // A Switch passes on its deadness by its outputs only.
+  const auto wait_for = [&](Value input) {
+    node->controls.push_back(graph.AddIdentity(node->name() + "/frozen", input));
+  };
+  if (op == "ReadVariableOp") return BecomeIdentity(node, node->inputs);
+  if (absl::EndsWith(op, "VariableOp")) {
+    absl::c_for_each(node->inputs, wait_for);
+    return BecomeNoOp(node);
+  }
   if (op == "Assign") {
-    node->controls.push_back(node->inputs[0].node);
-    // A Switch passes on its deadness by its outputs only.
-    if (node->controls.back()->kind == Kind::kSwitch) {
-      node->controls.back() = graph.AddIdentity(node->name() + "/frozen", node->inputs[0]);
-    }
+    wait_for(node->inputs[0]);
     return BecomeIdentity(node, {node->inputs[1]});
   }
   if (op == "IsVariableInitialized") {

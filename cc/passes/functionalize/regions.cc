@@ -98,11 +98,17 @@ void Placement::PlaceSwitch(Node* node, Region* region) {
     switch_outputs_[node] = Values(node->types.size(), dead_output());
     return;
   }
-  const bool is_pivot = data == predicate && node->controls.empty();
+  const bool is_pivot = data == predicate;
   const bool has_own_predicate = !is_pivot && predicate.node->op() == "Identity";
   BecomeIdentity(node, {data});
   Nodes waits;
-  const Value decider = Ungated(predicate, region, node, waits);
+  Value decider = Ungated(predicate, region, node, waits);
+  // Under control dependencies, tf.cond's copy of the predicate waits just as its Switch nodes do.
+  if (has_own_predicate && !decider.node->controls.empty() && !decider.node->requested &&
+      !decider.node->inputs[0].is_reference()) {
+    waits.insert(waits.end(), decider.node->controls.begin(), decider.node->controls.end());
+    decider = decider.node->inputs[0];
+  }
   node->controls.insert(node->controls.end(), waits.begin(), waits.end());
   Put(node, region);
   const Value passed = node->controls.empty() ? node->inputs[0] : Value{node};
@@ -236,7 +242,9 @@ Node* Placement::Put(Node* node, Region* region) {
   }
   const auto wait_for = [&](Node* live) {
     Node* source = Ungated({live}, region, node, waits).node;
-    if (live->kind != Kind::kGate || !gates_.at(live).is_pivot) waits.push_back(source);
+    // The op waits for its predicate anyway, though not for what a pivot's Switch waits for.
+    const Gate gate = live->kind == Kind::kGate ? gates_.at(live) : Gate{};
+    if (!gate.is_pivot || gate.family == source) waits.push_back(source);
   };
   for (Node* control : node->controls) {
     control->region ? wait_for(control) : void(absl::c_for_each(control->controls, wait_for));

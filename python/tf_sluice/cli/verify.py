@@ -58,7 +58,7 @@ def _parse_shape(text: str) -> tuple[str, list[int]]:
 
 def _read_feeds(path: str) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except (zipfile.BadZipFile, ValueError) as error:
         raise ValueError(f"{path} is not a .npz file of plain arrays: {error}") from error

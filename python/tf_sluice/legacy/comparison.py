@@ -7,11 +7,13 @@ conversion keeps, so that both models draw the same numbers.
 import dataclasses
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sluice import dialect
+from tf_sluice import tf_internals as internals
 from tf_sluice.legacy import graphs, state
 from tf_sluice.legacy.convert import functionalize
 from tf_sluice.legacy.graphs import ModelError
@@ -41,9 +43,7 @@ class Runner:
         needed = graphs.ancestors(nodes | cut, outputs)
         setup = state.plan(model, needed - cut.keys())
         graph_def = state.graph_for(model, [*outputs, *fed, *setup.ops], setup)
-        for node in dialect.all_nodes(graph_def):
-            if "seed2" in node.attr or node.op.startswith(("Random", "TruncatedNormal")):
-                node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())
+        _make_repeatable(graph_def)
         # Converts nothing, but checks the graph and repairs what freezing broke.
         graph = graphs.imported(functionalize(graph_def, node_filter=lambda node: False))
         self.inputs = {
@@ -103,7 +103,7 @@ def compare(
     return differences
 
 
-def cause_of(error: object) -> str:
+def cause_of(error: Any) -> str:
     """The line of an error's message that says what went wrong."""
     if not isinstance(error, tf.errors.OpError):
         return " ".join(str(error).split())
@@ -111,6 +111,18 @@ def cause_of(error: object) -> str:
     while isinstance(error.__context__, tf.errors.OpError):
         error = error.__context__
     return " ".join(error.message.split())
+
+
+def _make_repeatable(graph_def: graphs.GraphDef) -> None:
+    for node in dialect.all_nodes(graph_def):
+        op_def = internals.op_def_registry.get(node.op)
+        attrs = {attr.name for attr in op_def.attr} if op_def else set()
+        if "seed2" in attrs:
+            node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())
+        if "parallel_iterations" in attrs:  # Overlapping iterations draw in any order.
+            node.attr["parallel_iterations"].i = 1
+        if "clear_after_read" in attrs:  # Outputs meant for separate runs are fetched in one.
+            node.attr["clear_after_read"].b = False
 
 
 def _runner(model: Model, outputs: Sequence[str], fed: Sequence[str]) -> Runner:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-import tensorflow as tf
 from google.protobuf import message
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tf_sluice import dialect
 from tf_sluice.library import native
-
-GraphDef, NodeDef = tf.compat.v1.GraphDef, tf.compat.v1.NodeDef
 
 
 class FunctionalizeError(ValueError):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tf_sluice import tf_internals as internals
-
-GraphDef, NodeDef = tf.compat.v1.GraphDef, tf.compat.v1.NodeDef
 
 PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2")
 VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")

@@ -16,12 +16,13 @@ import tensorflow as tf
 
 from tf_sluice import dialect
 from tf_sluice import tf_internals as internals
+from tf_sluice.ir import functions
 from tf_sluice.ir.block import Block
 from tf_sluice.legacy import graphs, model_files, state
 from tf_sluice.legacy.convert import as_names, functionalize
 from tf_sluice.legacy.graphs import GraphDef, ModelError
 from tf_sluice.legacy.ref_variables import replace_reference_variables
-from tf_sluice.legacy.tensor_arrays import replace_tensor_arrays
+from tf_sluice.legacy.tensor_arrays import refine_element_shapes, replace_tensor_arrays
 from tf_sluice.restage import restage
 
 
@@ -77,20 +78,26 @@ class LegacyFunction(tf.Module):
             weakref.finalize(self, _destroy, handle)
 
         fetches = replace_reference_variables(graph_def, fetches)
-        replace_tensor_arrays(graph_def, fetches)
         for name, variable in self._state.items():
             nodes[name].attr["shape"].shape.CopyFrom(variable.shape.as_proto())
         self._program = _Program(
             graph_def, placeholders, specs, self._state, fetches, outputs, keywords
         )
-        self._program.convert(specs)  # A refusal belongs here, not in the first call.
+        self._program.convert(specs, refine=False)  # A refusal belongs here, not in the first call.
+        self._general = tf.function(self._program.trace, specs, autograph=False)
         self._traced = tf.function(self._program.trace, autograph=False)
         self._eager = tf.function(self._program.trace, autograph=False, reduce_retracing=True)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function = self._eager if tf.executing_eagerly() else self._traced
-        return function(*self._program.bind(args, kwargs))
+        arguments = self._program.bind(args, kwargs)
+        try:
+            return (self._eager if tf.executing_eagerly() else self._traced)(*arguments)
+        except ValueError:
+            # A branch that these shapes never take may not even build with them.
+            self._program.check(arguments)
+            self._eager = self._traced = self._general
+        return self._general(*arguments)
 
     def get_concrete_function(self, *specs: Any) -> Any:
         """The function for these tensors or `TensorSpec`s; by default for the model's own."""
@@ -113,6 +120,7 @@ class _Program:
         self._graph_def, self._placeholders, self.specs = graph_def, placeholders, specs
         self._variables, self._fetches = dict(variables), fetches
         self._structure, self._keywords = structure, keywords
+        self._lists = replace_tensor_arrays(graph_def, fetches)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tf.Tensor]:
         args = [*args, *(kwargs.pop(key) for key in self._keywords[len(args) :] if key in kwargs)]
@@ -120,24 +128,31 @@ class _Program:
             raise TypeError(f"The model takes the inputs {self._keywords or self._placeholders}.")
         return [tf.convert_to_tensor(value, spec.dtype) for value, spec in zip(args, self.specs)]
 
-    def convert(self, arguments: Sequence[Any]) -> GraphDef:
-        graph_def = GraphDef()
-        graph_def.CopyFrom(self._graph_def)
-        graph_def.versions.producer = max(graph_def.versions.producer, graphs.FIRST_SCALAR_VERSION)
-        nodes = graphs.nodes_by_name(graph_def)
+    def check(self, arguments: Sequence[Any]) -> None:
         for name, spec, argument in zip(self._placeholders, self.specs, arguments):
             if not spec.is_compatible_with(tf.TensorSpec(argument.shape, argument.dtype)):
                 raise ValueError(
                     f"Input '{name}' must be {spec.dtype.name} of shape {spec.shape}, "
                     f"but is {argument.dtype.name} of shape {argument.shape}."
-                )
+                ) from None
+
+    def convert(self, arguments: Sequence[Any], refine: bool = True) -> GraphDef:
+        self.check(arguments)
+        graph_def = GraphDef()
+        graph_def.CopyFrom(self._graph_def)
+        graph_def.versions.producer = max(graph_def.versions.producer, graphs.FIRST_SCALAR_VERSION)
+        nodes = graphs.nodes_by_name(graph_def)
+        for name, spec, argument in zip(self._placeholders, self.specs, arguments):
             shape = spec.shape.merge_with(argument.shape)
             graphs.make_placeholder(nodes[name], tf.TensorSpec(shape, spec.dtype))
         for node in graph_def.node:
             if node.op == "Merge":
                 node.attr.pop("_output_shapes", None)
         kept = [*self._fetches, *self._placeholders, *self._variables]
-        return dialect.to_sluice(functionalize(graph_def, kept))
+        converted = functionalize(graph_def, kept)
+        while refine and refine_element_shapes(graph_def, self._lists, converted):
+            converted = functionalize(graph_def, kept)
+        return dialect.to_sluice(converted)
 
     def trace(self, *arguments: tf.Tensor) -> Any:
         graph_def = self.convert(arguments)
@@ -151,7 +166,11 @@ class _Program:
             graph.get_tensor_by_name(f"{n}:0") for n in [*self._placeholders, *self._variables]
         ]
         outputs = [graph.get_tensor_by_name(graphs.tensor_name(name)) for name in self._fetches]
-        captured = [tf.compat.v1.get_default_graph().capture(handle) for handle in handles]
+        outer = tf.compat.v1.get_default_graph()
+        # Imported functions do not know those that they call, so they are all handed on.
+        names = [function.signature.name for function in graph_def.library.function]
+        functions.add_to_graph([functions.find(graph, name) for name in names], outer)
+        captured = [outer.capture(handle) for handle in handles]
         results = restage(Block(graph, tuple(inputs), tuple(outputs), ()), [*arguments, *captured])
         return tf.nest.pack_sequence_as(self._structure, results)
 

@@ -15,14 +15,12 @@ import re
 import shutil
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf import message, text_format
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tf_sluice import atomic
 from tf_sluice.legacy.graphs import GraphDef, ModelError
-
-MetaGraphDef = tf.compat.v1.MetaGraphDef
 
 MAX_FILE_BYTES = 2**31 - 1
 """What one protocol buffer can hold."""

@@ -45,7 +45,6 @@ def likely_outputs(model: Model, graph_def: GraphDef | None = None) -> list[str]
         for source in node.input
         if not _BOOKKEEPING_NAMES.search(node.name) and node.name not in housekeeping
     }
-    nodes = graphs.nodes_by_name(graph_def)
     ends = [
         node.name
         for node in graph_def.node
@@ -54,10 +53,9 @@ def likely_outputs(model: Model, graph_def: GraphDef | None = None) -> list[str]
         and _has_result(node)
         and not _BOOKKEEPING_NAMES.search(node.name)
     ]
-    # What only feeds the saver or the optimizer is a result only if it depends on an input.
+    # In a model with inputs, what depends on none is a leftover.
     fed = _descendants(graph_def, re.compile("Placeholder(V2)?$"))
-    used = {graphs.node_name(source) for node in nodes.values() for source in node.input}
-    ends = [name for name in ends if name not in used or name in fed]
+    ends = [name for name in ends if name in fed] or ends
     return [name + ":0" for name in [n for n in ends if not _EXIT_NAMES.search(n)] or ends]
 
 
@@ -91,7 +89,8 @@ def _facts(node: NodeDef, functions: Mapping[str, Any]) -> list[tuple[str, str]]
 
 
 def _loop_facts(node: NodeDef, initial: Sequence[str], body: Any) -> list[tuple[str, str]]:
-    variables, invariants = [], []
+    variables: list[str] = []
+    invariants: list[str] = []
     signature = body.signature
     for name, spec, argument, result in zip(
         initial, _output_specs(node, "T"), signature.input_arg, signature.output_arg

@@ -6,10 +6,13 @@ every write; the arrays of TF1's own gradients do not.
 """
 
 import dataclasses
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from tf_sluice import tf_internals as internals
 from tf_sluice.legacy import graphs
 from tf_sluice.legacy.graphs import GraphDef, NodeDef
 
@@ -25,12 +28,71 @@ class _Array:
     flow_carriers: list[NodeDef]
 
 
-def replace_tensor_arrays(graph_def: GraphDef, fetched: Collection[str]) -> None:
+@dataclasses.dataclass
+class ListNodes:
+    """The names of the constants that hold a list's element shape, and of the ops that fill it."""
+
+    shapes: list[str]
+    writers: list[str]
+
+
+def replace_tensor_arrays(graph_def: GraphDef, fetched: Collection[str]) -> list[ListNodes]:
     """Edits `graph_def` in place. The old handles stay, unread, for pruning to remove."""
     rewriter = _Rewriter(graph_def, set(map(graphs.tensor_name, fetched)))
     arrays = [rewriter.trace(node) for node in graph_def.node if node.op == "TensorArrayV3"]
-    for array in filter(None, arrays):
-        rewriter.replace(array)
+    return [rewriter.replace(array) for array in arrays if array]
+
+
+def refine_element_shapes(
+    graph_def: GraphDef, lists: Sequence[ListNodes], converted: GraphDef
+) -> bool:
+    """Gives the lists in `graph_def` the shapes that its conversion is seen to write to them.
+
+    TFLite, XLA and the loop rewrites need those. Returns whether any became more specific.
+    """
+    nodes = graphs.nodes_by_name(graph_def)
+    known = lambda name: _as_shape(tf.make_ndarray(nodes[name].attr["value"].tensor))
+    lists = [each for each in lists if not known(each.shapes[0]).is_fully_defined()]
+    written = _written_shapes(converted, {name for each in lists for name in each.writers})
+    refined = False
+    for each in lists:
+        shapes = [written.get(name, tf.TensorShape(None)) for name in each.writers]
+        common = functools.reduce(
+            tf.TensorShape.most_specific_compatible_shape, shapes or [tf.TensorShape(None)]
+        )
+        for name in each.shapes:
+            if known(name).is_compatible_with(common) and not known(name).is_subtype_of(common):
+                graphs.make_constant(
+                    nodes[name], _as_sizes(known(name).merge_with(common)), tf.int32
+                )
+                refined = True
+    return refined
+
+
+def _written_shapes(converted: GraphDef, writers: set[str]) -> dict[str, tf.TensorShape]:
+    if not writers:
+        return {}
+    with graphs.imported(converted).as_default() as root:
+        bodies = [
+            internals.function_def_to_graph.function_def_to_graph(function)
+            for function in converted.library.function
+            if any(node.name in writers for node in function.node_def)
+        ]
+    shapes = {}
+    for op in (op for graph in [root, *bodies] for op in graph.get_operations()):
+        if op.name in writers and op.type == "TensorListSetItem":
+            shapes[op.name] = op.inputs[2].shape
+        elif op.name in writers and op.type == "TensorListFromTensor":
+            shapes[op.name] = op.inputs[0].shape[1:]
+    return shapes
+
+
+def _as_shape(sizes: Any) -> tf.TensorShape:
+    return tf.TensorShape([None if n < 0 else n for n in sizes] if sizes.ndim else None)
+
+
+def _as_sizes(shape: tf.TensorShape) -> int | list[int]:
+    return -1 if shape.rank is None else [-1 if n is None else n for n in shape.as_list()]
 
 
 def _data_inputs(node: NodeDef) -> list[str]:
@@ -82,8 +144,9 @@ class _Rewriter:
         forwarding = [node for node in reached.values() if node.op in _FORWARDING_OPS]
         return tensors, forwarding, [n for n in reached.values() if n.op not in _FORWARDING_OPS]
 
-    def replace(self, array: _Array) -> None:
+    def replace(self, array: _Array) -> ListNodes:
         source = array.source
+        writers = [node.name for node in array.users if node.op in _WRITERS]
         dtype = graphs.type_attr(source.attr["dtype"].type)
         types = {"element_dtype": dtype, "shape_type": graphs.type_attr(tf.int32)}
         size = source.input[0]
@@ -92,23 +155,25 @@ class _Rewriter:
         reserve.input.extend(name for name in source.input if name[:1] == "^")
         sizes = self._shape_constant(shape, reserve, beside=size)
         graphs.rewrite(reserve, "TensorListReserve", [sizes, size], **types)
-        calls = [(node, *self._translate(array, node, shape)) for node in array.users]
+        for node, position in self._readers.get(f"{source.name}:1", ()):
+            node.input[position] = reserve.name
+        result = ListNodes([sizes], writers)
+        calls = []
+        for node in array.users:
+            own = _shape_attr(node, "element_shape")
+            own = shape.merge_with(own) if shape.is_compatible_with(own) else shape
+            result.shapes.append(self._shape_constant(own, node, beside=_data_inputs(node)[-1]))
+            calls.append((node, *self._translate(array, node, result.shapes[-1])))
         for node, op, inputs in calls:
             grows = tf.compat.v1.AttrValue(b=source.attr["dynamic_size"].b)
             graphs.rewrite(node, op, inputs, resize_if_index_out_of_bounds=grows, **types)
         for node in array.flow_carriers:
             node.attr["T"].type = tf.variant.as_datatype_enum
             node.attr.pop("_output_shapes", None)
-        for node, _ in self._readers.get(f"{source.name}:1", ()):
-            node.input[:] = [reserve.name if n == f"{source.name}:1" else n for n in node.input]
+        return result
 
-    def _translate(
-        self, array: _Array, node: NodeDef, shape: tf.TensorShape
-    ) -> tuple[str, list[str]]:
+    def _translate(self, array: _Array, node: NodeDef, sizes: str) -> tuple[str, list[str]]:
         _, *operands, flow = _data_inputs(node)
-        if shape.is_compatible_with(declared := _shape_attr(node, "element_shape")):
-            shape = shape.merge_with(declared)
-        sizes = self._shape_constant(shape, node, beside=flow)
         match node.op:
             case "TensorArrayWriteV3":
                 return "TensorListSetItem", [flow, *operands]
@@ -176,8 +241,7 @@ class _Rewriter:
         return others == ["TensorArrayScatterV3"] and bool(in_order)
 
     def _shape_constant(self, shape: tf.TensorShape, user: NodeDef, beside: str) -> str:
-        sizes = -1 if shape.rank is None else [-1 if n is None else n for n in shape.as_list()]
-        return self._constant(sizes, tf.int32, user, beside)
+        return self._constant(_as_sizes(shape), tf.int32, user, beside)
 
     def _constant(self, value: object, dtype: tf.DType, user: NodeDef, beside: str) -> str:
         node = self._add(user.name + "/shape")
