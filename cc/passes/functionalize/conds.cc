@@ -61,7 +61,9 @@ class Builder {
   void AddNode(Node* node) {
     Scope* scope = grouping_.Home(node);
     Append(node, scope);
-    for (Node* control : std::exchange(node->controls, {})) Order(control, node, scope);
+    const Nodes controls = node->controls;
+    node->controls.clear();
+    for (Node* control : controls) Order(control, node, scope);
     for (int i = 0; i < node->inputs.size(); ++i) {
       Value& input = node->inputs[i];
       const bool elsewhere = grouping_.Home(input.node) != scope;

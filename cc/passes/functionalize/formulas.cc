@@ -8,7 +8,7 @@ namespace sluice::functionalize {
 namespace {
 
 // Diagrams can grow exponentially. Real graphs take a few steps for each variable.
-constexpr int64_t kFreeSteps = 1 << 22;
+constexpr int64_t kFreeSteps = 1 << 20;
 constexpr int64_t kStepsPerVariable = 64;
 constexpr int kMaxHeight = 4 * kMaxNesting;
 

@@ -54,7 +54,7 @@ Node* Graph::Add(absl::string_view op, absl::string_view name, Values inputs, No
 Node* Graph::AddMarker(Kind kind, absl::string_view name, DataType type, const Shape& shape) {
   Node* node = &nodes_.emplace_back();
   if (!nameless_) nameless_ = NewDef();
-  node->def = name.empty() ? nameless_ : NewDef();
+  node->def = kind == Kind::kGate || kind == Kind::kHeader ? nameless_ : NewDef();
   node->def->set_name(name);
   node->kind = kind;
   node->generated = true;

@@ -259,7 +259,7 @@ class LoopBuilder {
     for (Node* copy : iteration.Copy(end, copies, loop_)) outer_.push_back(copy);
     for (Node* exit : exits_) {
       Node* copy = copies.at(exit).node;
-      exit->controls = std::exchange(copy->controls, {});
+      exit->controls = copy->controls;
       BecomeIdentity(copy, copy->inputs);
       BecomeIdentity(exit, copy->inputs);
     }
