@@ -58,7 +58,7 @@ def check_own_handler_lets_the_loop_finish(flag):
     signal.signal(signal.SIGINT, lambda number, _: signals.append(number))
     flag.assign(True)
     later(0.2, interrupt)
-    later(0.8, lambda: flag.assign(False))
+    later(0.5, lambda: flag.assign(False))
     spin_while(flag)
     assert signals == [signal.SIGINT]
 
@@ -72,7 +72,7 @@ def check_ctrl_c_spares_other_threads(flag):
     later(0.2, interrupt)
     with pytest.raises(KeyboardInterrupt):
         time.sleep(60)
-    time.sleep(0.6)
+    time.sleep(0.2)
     flag.assign(False)
     worker.join()
     assert results

@@ -91,6 +91,16 @@ def test_unused_carries_and_outputs_are_not_computed():
     assert not kernel_runs(records)
 
 
+def test_an_unused_carry_in_a_dataset_function():
+    def double(n):
+        used, _ = repeat(n, lambda i, a, b: (a + 2, tf.reshape(b, [2])), 0, tf.stack([n, n]))
+        return used
+
+    with adopting():
+        doubled = tf.data.Dataset.from_tensor_slices([1, 2, 3]).map(double)
+        assert list(doubled.as_numpy_iterator()) == [2, 4, 6]
+
+
 def test_invariant_ops_run_once_and_only_if_the_body_does():
     function = adopted(lambda n, x: repeat(n, lambda i, y: y + tf.linalg.inv(x), x)[0])
     with recording() as records:
@@ -184,6 +194,15 @@ def test_a_session_fetches_outputs_in_turn_and_grows():
         assert session.run(b) == 6
         assert session.run([a, b])[0] != first
         assert session.run(repeat(b, lambda i, s: s + b, 0)) == (36,)
+
+
+def test_a_session_needs_no_feed_for_an_output_that_is_not_fetched():
+    with tf.Graph().as_default(), v1.Session() as session, adopting():
+        x, y = v1.placeholder(tf.int32, []), v1.placeholder(tf.int32, [])
+        a, b = repeat(3, lambda i, a, b: (a + x, b * y), x, y + 1)
+        c, d = tf.cond(x > 0, lambda: (a + 1, b + 1), lambda: (a, b))
+        assert session.run(c, {x: 2}) == 9
+        assert session.run(d, {x: 2, y: 2}) == 25
 
 
 def test_a_loop_that_waits_for_another_op_needs_only_one_thread():

@@ -49,7 +49,7 @@ def copy_of(original):
 
 
 def mutate(graph_def, rng):
-    functions = graph_def.library.function
+    functions = [function for function in graph_def.library.function if function.node_def]
     function = rng.choice(functions)
     node, other = rng.choice(function.node_def), rng.choice(function.node_def)
     names = [f"^{other.name}", "missing", *other.input, *sorted(function.ret.values())]

@@ -2,9 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include <atomic>
-#include <chrono>
-#include <thread>
 #include <utility>
 
 #include "cc/runtime/interrupt.h"
@@ -16,38 +13,24 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-std::atomic<int> main_thread_answers{0};
-
-// A main thread that runs Python code has dealt with the signal itself, so the loop is not what
-// it is waiting for.
-bool IsMainThreadStuck() {
-  const int answers = main_thread_answers.load();
-  {
-    py::gil_scoped_acquire gil;
-    Py_AddPendingCall([](void*) { return main_thread_answers.fetch_add(1), 0; }, nullptr);
-  }
-  for (int wait = 0; wait < 20 && main_thread_answers.load() == answers; ++wait) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  return main_thread_answers.load() == answers;
+// If it is not, it acts on the signal by itself, and the loop is some other thread's.
+bool IsMainThreadInTensorFlow() {
+  const py::object main = py::module_::import("threading").attr("main_thread")().attr("ident");
+  const py::object frame = py::module_::import("sys").attr("_current_frames")()[main];
+  return frame.attr("f_globals")["__name__"].attr("startswith")("tensorflow.").cast<bool>();
 }
 
 // A program with a handler of its own may mean to go on, so its loops run to their end.
 bool RaisesKeyboardInterrupt() {
-  py::gil_scoped_acquire gil;
-  try {
-    const py::module_ signal = py::module_::import("signal");
+  const py::module_ signal = py::module_::import("signal");
     return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
-  } catch (const py::error_already_set&) {
-    return false;
-  }
+  
 }
 
 // The main thread's first Python code after the loop stops is the constructor of its error. A
 // KeyboardInterrupt raised there would come out as a RuntimeError, so it is put off until after.
 void DeferInterruptPastError() {
   static bool is_deferred = false;
-  py::gil_scoped_acquire gil;
   if (std::exchange(is_deferred, true)) return;
   const py::object error = py::module_::import("tensorflow").attr("errors").attr("CancelledError");
   error.attr("__init__") = py::cpp_function(
@@ -63,9 +46,14 @@ void DeferInterruptPastError() {
 }
 
 bool ShouldStopLoop() {
-  if (!RaisesKeyboardInterrupt() || !IsMainThreadStuck()) return false;
-  DeferInterruptPastError();
-  return true;
+  py::gil_scoped_acquire gil;
+  try {
+    if (!RaisesKeyboardInterrupt() || !IsMainThreadInTensorFlow()) return false;
+    DeferInterruptPastError();
+    return true;
+  } catch (const py::error_already_set&) {
+    return false;  // The interpreter is shutting down.
+  }
 }
 
 py::list StopRecordingAsDicts() {

@@ -9,6 +9,7 @@
 #include "cc/ops/op_names.h"
 #include "cc/runtime/function.h"
 #include "cc/runtime/kernel.h"
+#include "cc/runtime/live_inputs.h"
 #include "cc/runtime/program.h"
 #include "tensorflow/core/framework/attr_value_util.h"
 #include "tensorflow/core/framework/function.h"
@@ -40,6 +41,11 @@ bool IsTrue(AttrSlice attrs, std::string_view name) {
   return value != nullptr && value->b();
 }
 
+const tensorflow::AttrValue& AttrOf(const NodeDef& node, std::string_view name) {
+  const tensorflow::AttrValue* value = AttrSlice(node).Find(name);
+  return value != nullptr ? *value : tensorflow::AttrValue::default_instance();
+}
+
 int EffectsOf(const NodeProperties& node) {
   static const auto& reads = *new absl::flat_hash_set<std::string_view>{
       "ReadVariableOp",     "_ReadVariablesOp",  "ResourceGather", "ResourceGatherNd",
@@ -68,16 +74,17 @@ struct Outcome {
 
 class Builder {
  public:
-  Builder(tensorflow::OpKernelContext* context, KernelTable& kernels, Program& program)
-      : library_(*context->function_library()->GetFunctionLibraryDefinition()),
+  Builder(const NodeDef& root, const tensorflow::FunctionLibraryDefinition& library,
+          KernelTable& kernels, Program& program)
+      : library_(library),
         kernels_(kernels),
         program_(program),
-        prunes_effects_(IsTrue(context->op_kernel().def(), kPrunesEffectsAttr)) {}
+        prunes_effects_(IsTrue(root, kPrunesEffectsAttr)) {}
 
-  absl::Status BuildRoot(tensorflow::OpKernelContext* context) {
+  absl::Status BuildRoot(const NodeDef& def, const std::vector<bool>& is_output_needed) {
     Properties node;
-    TF_RETURN_IF_ERROR(
-        NodeProperties::CreateFromNodeDef(context->op_kernel().def(), &library_, &node));
+    TF_RETURN_IF_ERROR(NodeProperties::CreateFromNodeDef(def, &library_, &node));
+
     Block* root = program_.root = program_.NewBlock(nullptr);
     std::vector<Port> inputs;
     for (DataType dtype : node->input_types) {
@@ -85,7 +92,7 @@ class Builder {
     }
     TF_ASSIGN_OR_RETURN(Outcome outcome, AddFlow(node, inputs, nullptr, Place{root}));
     for (int i = 0; i < outcome.outputs.size(); ++i) {
-      root->results.push_back(context->output_required(i) ? outcome.outputs[i].link : nullptr);
+      root->results.push_back(is_output_needed[i] ? outcome.outputs[i].link : nullptr);
     }
     root->roots.push_back(outcome.done);
     return absl::OkStatus();
@@ -330,8 +337,7 @@ class Builder {
     if (outcome.done != nullptr) block->roots.push_back(outcome.done);
     for (const Port& output : outcome.outputs) {
       block->results.push_back(output.link);
-      // The order of a result only matters if something has an effect.
-      if (output.gate != nullptr && outcome.effects != 0) block->roots.push_back(output.gate);
+      if (output.gate != nullptr) block->roots.push_back(output.gate);
     }
     op->effects |= outcome.effects;
     return absl::OkStatus();
@@ -357,14 +363,15 @@ class Builder {
 
   absl::StatusOr<std::vector<Link*>> FillBranch(Op* op, absl::Span<Link* const> inputs,
                                                 const Place& place) {
-    const auto& attrs = op->def->attr();
     std::vector<const NameAttrList*> branches;
     if (FlowKindOf(op->op) == FlowKind::kIf) {
-      branches = {&attrs.at("then_branch").func(), &attrs.at("else_branch").func()};
+      branches = {&AttrOf(*op->def, "then_branch").func(), &AttrOf(*op->def, "else_branch").func()};
     } else {
-      for (const NameAttrList& f : attrs.at("branches").list().func()) branches.push_back(&f);
+      for (const NameAttrList& f : AttrOf(*op->def, "branches").list().func())
+        branches.push_back(&f);
     }
     const DataTypeVector& types = op->kernel->properties().output_types;
+    if (branches.empty()) return Invalid("Node '", op->def->name(), "' has no branches");
     op->inputs = {inputs[0]};
     for (const NameAttrList* branch : branches) {
       TF_RETURN_IF_ERROR(AddBlock(op, *branch, inputs.subspan(1), types, place));
@@ -391,9 +398,10 @@ class Builder {
       carry->source = op;
       carry->port = i;
     }
-    const auto& attrs = op->def->attr();
-    TF_RETURN_IF_ERROR(AddBlock(op, attrs.at("cond").func(), op->carries, std::nullopt, place));
-    TF_RETURN_IF_ERROR(AddBlock(op, attrs.at("body").func(), op->carries, types, place));
+
+    TF_RETURN_IF_ERROR(
+        AddBlock(op, AttrOf(*op->def, "cond").func(), op->carries, std::nullopt, place));
+    TF_RETURN_IF_ERROR(AddBlock(op, AttrOf(*op->def, "body").func(), op->carries, types, place));
     program_.NewBlock(op);
     std::vector<Link*> outputs;
     for (int i = 0; i < inputs.size(); ++i) {
@@ -416,8 +424,21 @@ class Builder {
 
 }  // namespace
 
+absl::Status Build(const NodeDef& node, const std::vector<bool>& is_output_needed,
+                   const tensorflow::FunctionLibraryDefinition& library, KernelTable& kernels,
+                   Program& program) {
+  return Builder(node, library, kernels, program).BuildRoot(node, is_output_needed);
+}
+
 absl::Status Build(tensorflow::OpKernelContext* context, KernelTable& kernels, Program& program) {
-  return Builder(context, kernels, program).BuildRoot(context);
+  std::vector<bool> is_output_needed;
+  for (int i = 0; i < context->num_outputs(); ++i)
+    is_output_needed.push_back(context->output_required(i));
+  for (int64_t unused : AttrOf(context->op_kernel().def(), kUnusedOutputsAttr).list().i()) {
+    if (unused >= 0 && unused < is_output_needed.size()) is_output_needed[unused] = false;
+  }
+  return Build(context->op_kernel().def(), is_output_needed,
+               *context->function_library()->GetFunctionLibraryDefinition(), kernels, program);
 }
 
 }  // namespace sluice

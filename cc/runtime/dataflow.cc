@@ -1,9 +1,11 @@
 #include "cc/runtime/dataflow.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <queue>
+#include <thread>
 #include <tuple>
 
 #include "absl/algorithm/container.h"
@@ -18,14 +20,20 @@ namespace {
 // Tasks below this are run by whoever finds them, ahead of the others.
 constexpr float kCostlyTaskNs = 4'000;
 // What waking a thread and moving data to its cache must be weighed against.
-constexpr float kMinBlockSavingNs = 60'000;
-constexpr float kMinIterationSavingNs = 10'000;
+constexpr float kMinBlockSavingNs = 30'000;
+constexpr float kMinIterationSavingNs = 2'500;
+// A fused step spreads itself over the cores, and each lane needs its own copy of its caches.
+constexpr float kCostlyFusedTaskNs = 25'000;
 constexpr float kMinSavedShare = 0.2;
 constexpr float kTaskOverheadNs = 150;
-// Threads have paid if they took no more than this share of the serial time.
-constexpr float kMaxParallelShare = 0.95;
+// Threads are given up once they take longer than one thread on average. One slow run, as when a
+// helper wakes late, is not enough.
+constexpr float kAssumedParallelShare = 0.7;
+constexpr float kNewestRunWeight = 0.25;
+// How long a thread with nothing to do stays awake.
+constexpr int64_t kSpinNs = 50'000;
 // The most serial runs that pass before threads are tried again.
-constexpr int kMaxDelay = 1024;
+constexpr int kMaxDelay = 256;
 
 tsl::thread::ThreadPool& Helpers() {
   static auto& pool = *new tsl::thread::ThreadPool(tsl::Env::Default(), "sluice_helper",
@@ -36,6 +44,7 @@ tsl::thread::ThreadPool& Helpers() {
 void Resize(TaskGraph& graph, int size) {
   graph.next.resize(size);
   graph.next_iteration.resize(size);
+  graph.is_fused.resize(size);
   graph.waits.resize(size);
   graph.waits_on_previous.resize(size);
 }
@@ -78,6 +87,7 @@ TaskGraph TaskGraph::ForBlock(absl::Span<const Unit> units) {
   TaskGraph graph;
   Resize(graph, graph.first_hand_on = graph.tasks = units.size());
   for (int i = 0; i < units.size(); ++i) {
+    graph.is_fused[i] = units[i].fusion != nullptr;
     for (int earlier : units[i].after) Order(graph, earlier, i);
   }
   return graph;
@@ -126,13 +136,15 @@ TaskGraph TaskGraph::ForLoop(const Op& loop) {
 }
 
 bool ThreadChoice::PromisesGain(Worker& worker) {
-  float work = 0, shareable = 0;
-  for (float cost : costs_) {
-    work += cost;
-    if (cost >= kCostlyTaskNs) shareable += cost;
-  }
-  if (shareable < kMinIterationSavingNs) return false;
+  if (absl::c_all_of(costs_, [](float cost) { return cost < kCostlyTaskNs; })) return false;
   if (!graph_) graph_ = make_graph_();
+  float work = 0, shareable = 0;
+  for (int i = 0; i < costs_.size(); ++i) {
+    work += costs_[i];
+    if (costs_[i] >= (graph_->is_fused[i] ? kCostlyFusedTaskNs : kCostlyTaskNs))
+      shareable += costs_[i];
+  }
+  if (shareable == 0) return false;
   const float best =
       std::max(CriticalPath(*graph_, costs_), work - shareable + shareable / worker.parallelism());
   const float saving = work - best - graph_->size() * kTaskOverheadNs;
@@ -144,14 +156,20 @@ void ThreadChoice::AfterSerialRun(const std::vector<float>& costs, Worker& worke
   if (serial_runs_due_ > 0 && --serial_runs_due_ > 0) return;
   costs_ = costs;
   serial_ns_ = absl::c_accumulate(costs, 0.0f);
+  parallel_ns_ = kAssumedParallelShare * serial_ns_;
   is_parallel_ = PromisesGain(worker);
 }
 
 void ThreadChoice::AfterParallelRuns(float nanoseconds_each, Worker& worker) {
-  const bool has_gained = nanoseconds_each < kMaxParallelShare * serial_ns_;
-  is_parallel_ = has_gained && PromisesGain(worker);
-  serial_runs_due_ = has_gained ? 0 : next_delay_;
-  next_delay_ = has_gained ? 0 : std::min(8 * next_delay_ + 2, kMaxDelay);
+  parallel_ns_ += kNewestRunWeight * (std::min(nanoseconds_each, 1.5f * serial_ns_) - parallel_ns_);
+  if (parallel_ns_ < serial_ns_) {
+    is_parallel_ = PromisesGain(worker);
+    if (nanoseconds_each < kAssumedParallelShare * serial_ns_) next_delay_ = 0;
+    return;
+  }
+  is_parallel_ = false;
+  serial_runs_due_ = next_delay_;
+  next_delay_ = std::min(4 * next_delay_ + 4, kMaxDelay);
 }
 
 // Helpers share ownership because one may start after the run is over. It then touches nothing
@@ -263,6 +281,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
 
   void FindHelp() {
     if (idle_ > 0) {
+      ++news_;
       has_news_.notify_one();
     } else if (helpers_ + 1 < threads_) {
       ++helpers_;
@@ -283,14 +302,32 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
       if (!ready_.empty() && error_.ok()) {
         RunNext(worker, lock);
       } else if (running_ > 0) {
-        ++idle_;
-        has_news_.wait(lock);
-        --idle_;
+        AwaitNews(lock);
       } else {
         is_over_ = true;
+        ++news_;
         has_news_.notify_all();
       }
     }
+  }
+
+  void AwaitNews(std::unique_lock<std::mutex>& lock) {
+    ++idle_;
+    const int seen = news_;
+    lock.unlock();
+    for (const int64_t end = NowNs() + kSpinNs; news_ == seen && NowNs() < end;)
+      std::this_thread::yield();
+    Relock(lock);
+    has_news_.wait(lock, [&] { return news_ != seen; });
+    --idle_;
+  }
+
+  // The lock is held for far less time than going to sleep on it would take.
+  static void Relock(std::unique_lock<std::mutex>& lock) {
+    for (int attempt = 0; attempt < 1000; ++attempt) {
+      if (lock.try_lock()) return;
+    }
+    lock.lock();
   }
 
   void RunNext(Worker& worker, std::unique_lock<std::mutex>& lock) {
@@ -308,7 +345,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
       goes_on = lane.body->RunTraced(lane.body->tasks_[node], worker);
     }
     const int64_t cost = NowNs() - start;
-    lock.lock();
+    Relock(lock);
     --running_;
     if (worker.has_failed()) {
       error_.Update(worker.End());
@@ -333,6 +370,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
 
   std::mutex mutex_;
   std::condition_variable has_news_;
+  std::atomic<int> news_{0};
 
   std::vector<Iteration> iterations_;  // A ring.
   int64_t newest_ = 0;

@@ -24,6 +24,7 @@ struct TaskGraph {
 
   std::vector<std::vector<int>> next;            // Who waits for each node in the same iteration.
   std::vector<std::vector<int>> next_iteration;  // Who waits for it in the one after.
+  std::vector<bool> is_fused;
   std::vector<int> waits;
   std::vector<int> waits_on_previous;
   // The tasks from here on hand carries to the next iteration.
@@ -63,6 +64,7 @@ class ThreadChoice {
   std::optional<TaskGraph> graph_;
   std::vector<float> costs_;
   float serial_ns_ = 0;
+  float parallel_ns_ = 0;  // A moving average.
   int serial_runs_due_ = 0;
   int next_delay_ = 0;
 };

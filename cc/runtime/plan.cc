@@ -2,6 +2,7 @@
 
 #include "cc/ops/op_names.h"
 #include "cc/runtime/kernel.h"
+#include "cc/runtime/live_inputs.h"
 #include "cc/runtime/sequence.h"
 #include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -107,6 +108,7 @@ void Plan::Prepare(Block& block, bool may_compile, OpKernelContext* context) {
 }
 
 bool Plan::Suits(const OpKernelContext& context) const {
+  if (context.op_kernel().def().attr().contains(kUnusedOutputsAttr)) return true;
   const std::vector<Link*>& results = program_.root->results;
   for (int i = 0; i < results.size(); ++i) {
     if (context.output_required(i) != (results[i] != nullptr)) return false;

@@ -4,6 +4,8 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
+#include "cc/runtime/kernel.h"
+#include "cc/runtime/live_inputs.h"
 #include "cc/runtime/program.h"
 
 namespace sluice {
@@ -37,7 +39,9 @@ class Liveness {
   }
 
   void Mark(const Wire* wire) {
-    if (!std::exchange(AsLink(wire)->is_live, true)) links_.push_back(AsLink(wire));
+    Link* link = AsLink(wire);
+    while (link->alias != nullptr) link = link->alias;
+    if (!std::exchange(link->is_live, true)) links_.push_back(link);
   }
 
   void Mark(Op* op) {
@@ -224,6 +228,19 @@ void MarkInvariants(Block& block, const Op* loop) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::vector<bool>> FindLiveInputs(
+    const tensorflow::NodeDef& node, const std::vector<bool>& is_output_needed,
+    const tensorflow::FunctionLibraryDefinition& library) {
+  KernelTable kernels;
+  Program program;
+  if (absl::Status built = Build(node, is_output_needed, library, kernels, program); !built.ok())
+    return built;
+  Liveness{*program.root};
+  std::vector<bool> is_live;
+  for (const Link* argument : program.arguments) is_live.push_back(argument->is_live);
+  return is_live;
+}
 
 void Prune(Program& program) {
   Liveness{*program.root};
