@@ -184,6 +184,9 @@ def test_a_timeout_stops_a_loop():
         with pytest.raises(tf.errors.DeadlineExceededError):
             session.run(count, {limit: 2**62}, v1.RunOptions(timeout_in_ms=100))
         assert session.run(count, {limit: 5}) == 5
+        endless = sluice.while_loop(lambda x: x > 0, lambda x: (x * 2,), (1.0,))
+        with pytest.raises(tf.errors.DeadlineExceededError):
+            session.run(endless, options=v1.RunOptions(timeout_in_ms=100))
 
 
 def test_a_session_fetches_outputs_in_turn_and_grows():

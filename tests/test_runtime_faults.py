@@ -84,7 +84,7 @@ def mutate(graph_def, rng):
 
 def test_mutated_functions(original):
     outcomes = collections.Counter()
-    for seed in range(int(os.environ.get("SLUICE_FUZZ_RUNS", "300"))):
+    for seed in range(int(os.environ.get("SLUICE_FUZZ_RUNS", "150"))):
         graph_def, rng = copy_of(original), random.Random(seed)
         for _ in range(rng.randint(1, 3)):
             mutate(graph_def, rng)

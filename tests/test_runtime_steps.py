@@ -188,6 +188,29 @@ def test_a_shared_list_is_not_updated_in_place():
     assert_same(adopted(function)(), tuple(np.int32([[0, 0, 0, 0], [1, 2, 3, 0], [1, 2, 3, 4]])))
 
 
+@pytest.mark.parametrize("width", [3, 320])
+@pytest.mark.parametrize("order", [range(6), range(5, -1, -1), [0, 1, 2, 1, 0, 3, 5, 4], [0, 1, 2]])
+def test_lists_filled_in_any_order(width, order):
+    def fill(xs):
+        source = tf.TensorArray(tf.float32, 6, clear_after_read=False).unstack(xs)
+
+        def step(i, rows, fork, first):
+            position = tf.constant(list(order))[i]
+            item = source.read(position) + tf.cast(i, tf.float32)
+            written = rows.write(position, item)
+            first = tf.cond(i < 1, lambda: written.read(position), lambda: first)
+            return i + 1, written, rows.write(position, -item), first
+
+        empty = tf.TensorArray(tf.float32, 6, element_shape=[width])
+        state = 0, empty, empty, xs[0]
+        _, rows, fork, first = tf.while_loop(lambda i, *_: i < len(order), step, state)
+        return rows.stack() * 2, rows.stack(), fork.stack(), first, source.stack() + 1, xs
+
+    want = tf.function(fill, autograph=False)(numbers(6, width))
+    assert_same(adopted(fill)(tf.constant(numbers(6, width))), want)
+    assert_same(planned(fill, numbers(6, width))(numbers(6, width)), want)
+
+
 @pytest.mark.parametrize("shape", [(), (40,)])
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 def test_variable_updates_leave_earlier_reads_alone(shape, dtype):

@@ -23,8 +23,7 @@ bool IsMainThreadInTensorFlow() {
 // A program with a handler of its own may mean to go on, so its loops run to their end.
 bool RaisesKeyboardInterrupt() {
   const py::module_ signal = py::module_::import("signal");
-    return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
-  
+  return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
 }
 
 // The main thread's first Python code after the loop stops is the constructor of its error. A

@@ -17,6 +17,7 @@
 #include "cc/runtime/statistics.h"
 #include "tensorflow/core/framework/attr_value_util.h"
 #include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/graph/algorithm.h"
 
 namespace sluice {
 namespace {
@@ -30,6 +31,7 @@ constexpr char kLowerAttr[] = "_lower_using_switch_merge";
 // The one mark by which Grappler passes over a function. The planner does what is worth doing to
 // ours, in far less time, and cannot run what Grappler's lowering of nested ops would leave.
 constexpr char kSkipGrapplerAttr[] = "_tf_data_function";
+constexpr std::string_view kStatelessOpPrefix = "SluiceStateless";
 constexpr std::string_view kCompiledOpPrefix = "SluiceXla";
 
 bool IsForXla(AttrSlice attrs) {
@@ -226,6 +228,39 @@ absl::Status ReplaceNode(tensorflow::Graph& graph, tensorflow::Node* old_node, N
   return absl::OkStatus();
 }
 
+// Makes stateful the ops whose inputs TensorFlow may find to be constant. It would otherwise run
+// them while it sets up the graph, where no timeout or cancellation reaches them.
+class UnfoldablePass : public tensorflow::GraphOptimizationPass {
+ public:
+  absl::Status Run(const tensorflow::GraphOptimizationPassOptions& options) override {
+    if (options.graph == nullptr || *options.graph == nullptr) return absl::OkStatus();
+    tensorflow::Graph& graph = **options.graph;
+    const auto is_stateless = [](const tensorflow::Node* node) {
+      return absl::StartsWith(node->type_string(), kStatelessOpPrefix);
+    };
+    if (absl::c_none_of(graph.op_nodes(), is_stateless)) return absl::OkStatus();
+    std::vector<tensorflow::Node*> order, foldable;
+    tensorflow::GetReversePostOrder(graph, &order);
+    std::vector<bool> is_constant(graph.num_node_ids(), false);
+    for (tensorflow::Node* node : order) {
+      const std::string& op = node->type_string();
+      const bool has_constant_inputs = absl::c_all_of(node->in_edges(), [&](const auto* edge) {
+        return edge->IsControlEdge() || is_constant[edge->src()->id()];
+      });
+      if (is_stateless(node) && has_constant_inputs) foldable.push_back(node);
+      is_constant[node->id()] =
+          op == "Shape" || op == "ShapeN" || op == "Size" || op == "Rank" ||
+          (has_constant_inputs && !node->op_def().is_stateful() && !is_stateless(node));
+    }
+    for (tensorflow::Node* node : foldable) {
+      NodeDef def = node->def();
+      def.set_op(absl::StrCat(kOpPrefix, def.op().substr(kStatelessOpPrefix.size())));
+      TF_RETURN_IF_ERROR(ReplaceNode(graph, node, std::move(def)));
+    }
+    return absl::OkStatus();
+  }
+};
+
 class DialectPass : public tensorflow::GraphOptimizationPass {
  public:
   absl::Status Run(const tensorflow::GraphOptimizationPassOptions& options) override {
@@ -269,5 +304,6 @@ absl::Status ChooseDialects(const tensorflow::GraphOptimizationPassOptions& opti
 namespace tensorflow {
 
 REGISTER_OPTIMIZATION(OptimizationPassRegistry::PRE_PLACEMENT, 5, sluice::DialectPass);
+REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 2, sluice::UnfoldablePass);
 
 }  // namespace tensorflow

@@ -34,7 +34,13 @@ std::vector<Edge> FindEdges(const Block& block, std::vector<const Fusion*>& fusi
     const Op& op = *block.ops[to];
     index[&op] = to;
     bool follows_fused = false;
-    for (const Op* earlier : op.after) edges.push_back({index.at(earlier), to, false});
+    // Gradients are full of control edges between pure ops, which mean nothing within one step.
+    for (const Op* earlier : op.after) {
+      const int from = index.at(earlier);
+      edges.push_back({from, to,
+                       fusions[to] != nullptr && fusions[to] == fusions[from] &&
+                           !IsScalarArithmetic(op) && fusions[to]->joins(*earlier, op)});
+    }
     ForEachRead(op, [&](const Link* link) {
       if (link->producer == nullptr || link->block != &block) return;
       const int from = index.at(link->producer);

@@ -1,6 +1,7 @@
 // Reads and updates of TensorLists, which stay TensorFlow's own type throughout.
 //
-// An update happens in place. If the list is shared, the step declines and the kernel copies it.
+// An update happens in place unless the list is shared.
+#include "cc/runtime/list_rows.h"
 #include "cc/runtime/steps/lambda_step.h"
 #include "tensorflow/core/kernels/tensor_list.h"
 
@@ -20,10 +21,15 @@ const TensorList* ListIn(const Value& value, DataType dtype) {
   return list != nullptr && list->element_dtype == dtype ? list : nullptr;
 }
 
-// Moves the list from `in` to `out` and returns its items, or null if it is shared.
+// Moves or copies the list from `in` to `out`. Returns its items, or null if memory is short.
 std::vector<Tensor>* TakeItems(Frame& frame, const TensorList& list, const Input& in, Value& out) {
-  if (!list.RefCountIsOne() || frame.TakeOver(in, out) == nullptr) return nullptr;
-  return &const_cast<TensorList&>(list).tensors();
+  if (list.RefCountIsOne() && frame.TakeOver(in, out) != nullptr) {
+    return &const_cast<TensorList&>(list).tensors();
+  }
+  Variant* copy = frame.Allocate<Variant>(out, Shape());
+  if (copy == nullptr) return nullptr;
+  *copy = list.Copy();
+  return &copy->get<TensorList>()->tensors();
 }
 
 bool Admits(const TensorList& list, const Value& item) {
@@ -52,20 +58,32 @@ std::unique_ptr<Step> MakeGetItem(const Node& node, Binder& binder) {
   });
 }
 
+// Such a value shares memory that is held anyway, so a copy of it would only add to that.
+bool IsBorrowed(const Wire& wire) {
+  if (wire.is_invariant) return true;
+  const Node* producer = wire.producer;
+  return producer != nullptr &&
+         (producer->op == "TensorListGetItem" || producer->op == "TensorListPopBack");
+}
+
 std::unique_ptr<Step> MakeSetItem(const Node& node, Binder& binder) {
   return StepFrom([in = InputOf(node, binder, 0), index = InputOf(node, binder, 1),
                    item = InputOf(node, binder, 2), out = OutputOf(node, binder),
+                   is_borrowed = IsBorrowed(*node.inputs[2]),
                    may_grow = node.bool_attr("resize_if_index_out_of_bounds")](Frame& frame) {
     const TensorList* list = ListIn(*in, item->dtype());
     if (list == nullptr || index->rank() != 0 || !Admits(*list, *item)) return false;
     const size_t position = index->index();
-    Tensor tensor;
-    if (position >= list->tensors().size() + may_grow || !frame.Export(*item, tensor)) return false;
+    if (position >= list->tensors().size() + may_grow) return false;
+    std::optional<Tensor> tensor = is_borrowed && item->holds_buffer()
+                                       ? std::nullopt
+                                       : CopyToRow(list->tensors(), position, *item, frame);
+    if (!tensor && !frame.Export(*item, tensor.emplace())) return false;
     std::vector<Tensor>* items = TakeItems(frame, *list, in, *out);
     if (items == nullptr) return false;
     if (position == items->size()) items->emplace_back();
     frame.Recycle((*items)[position]);
-    (*items)[position] = std::move(tensor);
+    (*items)[position] = *std::move(tensor);
     return true;
   });
 }
@@ -113,11 +131,27 @@ std::unique_ptr<Step> MakeLength(const Node& node, Binder& binder) {
   });
 }
 
-const bool registered = RegisterStep({"TensorListGetItem"}, MakeGetItem) &&
-                        RegisterStep({"TensorListSetItem"}, MakeSetItem) &&
-                        RegisterStep({"TensorListPushBack"}, MakePushBack) &&
-                        RegisterStep({"TensorListPopBack"}, MakePopBack) &&
-                        RegisterStep({"TensorListLength"}, MakeLength);
+std::unique_ptr<Step> MakeStackOrUnstack(const Node& node, Binder& binder) {
+  return StepFrom([in = InputOf(node, binder, 0), element_shape = InputOf(node, binder, 1),
+                   out = OutputOf(node, binder), stacks = node.op == "TensorListStack",
+                   count = node.int_attr("num_elements")](Frame& frame) {
+    Tensor tensor, shape;
+    if (!frame.Export(*in, tensor) || !frame.Export(*element_shape, shape)) return false;
+    const std::optional<Tensor> result =
+        stacks ? StackList(tensor, shape, out->dtype(), count, frame.context())
+               : UnstackTensor(tensor, shape, frame.context());
+    if (result) frame.Import(*result, *out);
+    return result.has_value();
+  });
+}
+
+const bool registered =
+    RegisterStep({"TensorListStack", "TensorListFromTensor"}, MakeStackOrUnstack) &&
+    RegisterStep({"TensorListGetItem"}, MakeGetItem) &&
+    RegisterStep({"TensorListSetItem"}, MakeSetItem) &&
+    RegisterStep({"TensorListPushBack"}, MakePushBack) &&
+    RegisterStep({"TensorListPopBack"}, MakePopBack) &&
+    RegisterStep({"TensorListLength"}, MakeLength);
 
 }  // namespace
 }  // namespace sluice

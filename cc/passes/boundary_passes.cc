@@ -1,11 +1,9 @@
-// Cuts off the inputs that a Sluice op will not read, and removes what only served them.
-//
-// Stock ops get this from being lowered before the graph is pruned: a placeholder that feeds only
-// an unfetched output need not be fed, and a loop does not save residuals for an unused gradient.
+// Tidies the nodes around planned ops, once devices and the outputs to fetch are known.
 #include <vector>
 
 #include "absl/algorithm/container.h"
 #include "cc/ops/op_names.h"
+#include "cc/runtime/list_label.h"
 #include "cc/runtime/live_inputs.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 #include "tensorflow/core/framework/node_def_util.h"
@@ -40,6 +38,10 @@ absl::StatusOr<Node*> AddEmptyConstant(Graph& graph, tensorflow::DataType dtype,
   return constant;
 }
 
+// Cuts off the inputs that a planned op will not read, and removes what only served them.
+//
+// Stock ops get this from being lowered before the graph is pruned: a placeholder that feeds only
+// an unfetched output need not be fed, and a loop does not save residuals for an unused gradient.
 class DeadInputPass : public tensorflow::GraphOptimizationPass {
  public:
   absl::Status Run(const tensorflow::GraphOptimizationPassOptions& options) override {
@@ -109,11 +111,43 @@ class DeadInputPass : public tensorflow::GraphOptimizationPass {
   }
 };
 
+// Picks the kernels that stack and unstack a planned op's lists without copying them.
+class ListKernelPass : public tensorflow::GraphOptimizationPass {
+ public:
+  absl::Status Run(const tensorflow::GraphOptimizationPassOptions& options) override {
+    if (options.graph == nullptr || *options.graph == nullptr) return absl::OkStatus();
+    for (Node* node : (*options.graph)->op_nodes()) {
+      if (!IsPlanned(node)) continue;
+      std::vector<Node*> readers(node->out_nodes().begin(), node->out_nodes().end());
+      while (!readers.empty()) {
+        Node* reader = readers.back();
+        readers.pop_back();
+        Label(*reader, "TensorListStack", *node);
+        if (!reader->IsIdentity()) continue;
+        for (const Edge* edge : reader->out_edges()) {
+          if (!edge->IsControlEdge()) readers.push_back(edge->dst());
+        }
+      }
+      for (Node* source : node->in_nodes()) Label(*source, "TensorListFromTensor", *node);
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  static void Label(Node& node, std::string_view op, const Node& planned) {
+    if (node.type_string() == op && node.assigned_device_name() == planned.assigned_device_name() &&
+        node.attrs().Find(kKernelLabelAttr) == nullptr) {
+      node.AddAttr(kKernelLabelAttr, kListKernelLabel);
+    }
+  }
+};
+
 }  // namespace
 }  // namespace sluice
 
 namespace tensorflow {
 
 REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 1, sluice::DeadInputPass);
+REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 1, sluice::ListKernelPass);
 
 }  // namespace tensorflow
