@@ -27,7 +27,7 @@ _recording = threading.Lock()  # The kernels keep one record for the whole proce
 Record = dict[str, Any]
 
 
-def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Region:
+def explain(fn: Any, *args: Any, **kwargs: Any) -> Region:
     """Calls `fn(*args, **kwargs)` as a graph, and reports on each loop and conditional in it.
 
     A function that changes state or draws random numbers is called exactly once. Any other is

@@ -5,7 +5,7 @@ Arguments are left unchanged. `export` writes a whole model or nothing.
 
 import os
 import pathlib
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -14,7 +14,8 @@ from tf_sluice import tf_internals as internals
 from tf_sluice.ir.emit import LOWERING_ATTR, XLA_ATTR
 from tf_sluice.legacy import model_files
 
-GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
+GraphDef: TypeAlias = tf.compat.v1.GraphDef
+MetaGraphDef: TypeAlias = tf.compat.v1.MetaGraphDef
 ConcreteFunction = tf.types.experimental.ConcreteFunction
 
 
