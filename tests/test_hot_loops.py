@@ -190,7 +190,10 @@ GUARDED_INTEGER_OPS = {
     "division": lambda i, j: (i // j, i % j, tf.truncatediv(i, j)),
     "shift": lambda i, j: (tf.bitwise.left_shift(i, j), tf.bitwise.right_shift(i, j)),
     "assert": asserts,
-    "gather": lambda i, j: tf.gather(TABLE, [i, j], axis=1),
+    "gather": lambda i, j: (
+        tf.gather(TABLE, [i, j], axis=1),
+        tf.gather(TABLE, [i, j, i], batch_dims=1),
+    ),
     "gather_nd": lambda i, j: tf.gather_nd(TABLE, [[i, j]]),
     "index": lambda i, j: (tf.reshape(TABLE[i, 1:-1], [2]), tf.reshape(TABLE[..., None, j], [3])),
     "index gradient": lambda i, j: raw.StridedSliceGrad(
@@ -248,6 +251,16 @@ def test_stacked_rows_gradients_and_ignored_state(at_once):
         got = tf.function(program)(sluice, TABLE / 12)
     assert trips[0] > 6
     assert_same_meaning(got, program(tf, TABLE / 12))
+
+
+def test_nested_scans_compile_as_one(at_once):
+    program = lambda x: sluice.scan(lambda a, row: sluice.scan(tf.add, a * row), x, x[0])
+    native.start_recording()
+    got = tf.function(program)(TABLE)
+    assert [record["compiled_trips"] for record in native.stop_recording() if record["trips"]] == [
+        3
+    ]
+    assert_same_meaning(got, tf.scan(lambda a, row: tf.cumsum(a * row), TABLE, TABLE[0]))
 
 
 def test_a_list_outgrows_its_room(at_once):

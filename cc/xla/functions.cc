@@ -22,14 +22,18 @@ const tf::Edge* InputEdge(const tf::Node& node, int index) {
 }
 
 // Follows `edge` back through everything that hands on a value unchanged.
-const tf::Edge* Origin(const Function& function, const tf::Edge* edge) {
+const tf::Edge* Origin(const Function& function, const tf::Edge* edge,
+                       Sameness sameness = kSameValue) {
   while (true) {
     const tf::Node* node = edge->src();
     int input = -1;
     if (node->IsIdentity() || node->type_string() == "IdentityN") {
       input = edge->src_output();
     } else if (auto it = function.constructs.find(node); it != function.constructs.end()) {
-      input = it->second.ForwardedInput(edge->src_output());
+      input = it->second.ForwardedInput(edge->src_output(), sameness);
+    } else if (sameness == kSameLength && node->type_string() == "TensorListSetItem" &&
+               !IsResizingWrite(node->def())) {
+      input = 0;
     }
     if (input < 0) return edge;
     edge = InputEdge(*node, input);
@@ -220,13 +224,13 @@ bool AnyReachableNode(const tf::NodeDef& node, const tf::FunctionLibraryDefiniti
   return false;
 }
 
-int Construct::ForwardedInput(int output) const {
-  if (kind == kWhile) return functions[1]->forwarded[output] == output ? output : -1;
+int Construct::ForwardedInput(int output, Sameness sameness) const {
+  if (kind == kWhile) return functions[1]->forwarded[sameness][output] == output ? output : -1;
   std::optional<int> argument;
   for (const Function* function : functions) {
     if (kind != kCall && function->is_placeholder[output]) continue;
-    if (argument && *argument != function->forwarded[output]) return -1;
-    argument = function->forwarded[output];
+    if (argument && *argument != function->forwarded[sameness][output]) return -1;
+    argument = function->forwarded[sameness][output];
   }
   return argument.value_or(-1) < 0 ? -1 : *argument + selectors();
 }
@@ -284,8 +288,11 @@ absl::StatusOr<std::unique_ptr<Function>> Functions::Analyse(const tf::FunctionB
   }
   for (const tf::Node* result : body.ret_nodes) {
     const tf::Node* origin = Origin(*function, InputEdge(*result, 0))->src();
-    function->increments.push_back(Increment(*function, *origin, function->forwarded.size()));
-    function->forwarded.push_back(ArgumentIndex(*origin));
+    function->increments.push_back(Increment(*function, *origin, function->increments.size()));
+    for (Sameness sameness : {kSameValue, kSameLength}) {
+      function->forwarded[sameness].push_back(
+          ArgumentIndex(*Origin(*function, InputEdge(*result, 0), sameness)->src()));
+    }
   }
   return function;
 }

@@ -25,6 +25,9 @@ namespace tf = tensorflow;
 
 struct Function;
 
+// Lists have the same length if one comes from the other by overwriting elements.
+enum Sameness { kSameValue, kSameLength };
+
 struct Construct {
   enum Kind { kIf, kCase, kWhile, kCall };
 
@@ -37,7 +40,7 @@ struct Construct {
   // How many inputs come before the functions' arguments.
   int selectors() const { return kind == kIf || kind == kCase ? 1 : 0; }
   // The input that `output` always equals, or -1.
-  int ForwardedInput(int output) const;
+  int ForwardedInput(int output, Sameness sameness = kSameValue) const;
 };
 
 struct Function {
@@ -45,8 +48,8 @@ struct Function {
   // The nodes that results or side effects need, in a stable topological order.
   std::vector<const tf::Node*> nodes;
   std::map<const tf::Node*, Construct> constructs;
-  // Per result: the argument that it always equals, or -1.
-  std::vector<int> forwarded;
+  // By sameness, and then per result: the argument that it always equals, or -1.
+  std::vector<int> forwarded[2];
   // Per result: the constant that it adds to the argument of the same index, or 0.
   std::vector<int64_t> increments;
   // Per result: whether it is a FakeParam, which stands in for another branch's value.

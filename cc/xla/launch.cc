@@ -102,7 +102,7 @@ class SelfCompilingKernel : public tf::OpKernel {
         tracer.fuel = tracer.NewHiddenVariable(xla::ConstantR0<int32_t>(tracer.builder(), 1));
       }
       tracer.lowering.exact_list_lengths = absl::c_any_of(inputs, IsList);
-      TF_ASSIGN_OR_RETURN(Values outputs, tracer.Lower(def(), construct, std::move(inputs)));
+      TF_ASSIGN_OR_RETURN(Values outputs, tracer.Lower(def(), construct, inputs));
       for (int i = 0; i < num_outputs(); ++i) {
         outputs[i] = OrFiller(outputs[i], output_type(i), tracer.builder());
       }

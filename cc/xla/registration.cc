@@ -30,20 +30,30 @@ class ResizingWriteKernel : public tf::XlaOpKernel {
   void Compile(tf::XlaOpKernelContext* context) override {
     Lowering lowering(context->compiler());
     Tracer tracer(lowering, context->op_kernel_context());
-    // The builder is named after the function, with its attributes in brackets.
-    const std::string& name = context->builder()->name();
-    tf::NodeDef call;
-    call.set_op(name.substr(0, name.find('[')));
     const Values inputs = InputsOf(context);
-    const bool is_ours = ReachesSluiceOp(call, *context->compiler()->options().flib_def);
     auto lower = [&] { return LowerListWrite(tracer, def(), inputs); };
-    OP_REQUIRES_VALUE(
-        const Values outputs, context,
-        is_ours ? LowerWithGrowth(tracer, lower) : tracer.RunKernel(Unlabelled(), inputs));
+    OP_REQUIRES_VALUE(const Values outputs, context,
+                      IsBesideOurOps(context) ? LowerWithGrowth(tracer, lower)
+                                              : tracer.RunKernel(Unlabelled(), inputs));
     context->SetOutputExpression(0, outputs[0]);
   }
 
  private:
+  static bool IsBesideOurOps(tf::XlaOpKernelContext* context) {
+    // An unrolled loop asks many times in a row.
+    thread_local std::pair<std::string, const tf::XlaCompiler*> last_asked;
+    thread_local bool answer;
+    // The builder is named after the function, with its attributes in brackets.
+    const std::string& name = context->builder()->name();
+    const decltype(last_asked) asked(name, context->compiler());
+    if (std::exchange(last_asked, asked) != asked) {
+      tf::NodeDef call;
+      call.set_op(name.substr(0, name.find('[')));
+      answer = ReachesSluiceOp(call, *context->compiler()->options().flib_def);
+    }
+    return answer;
+  }
+
   tf::NodeDef Unlabelled() const {
     tf::NodeDef node = def();
     node.mutable_attr()->erase("_kernel");

@@ -192,7 +192,7 @@ absl::StatusOr<Values> Tracer::RunNodes(const Function& function, const Values& 
 }
 
 absl::StatusOr<Values> Tracer::Lower(const tf::NodeDef& node, const Construct& construct,
-                                     Values inputs) {
+                                     const Values& inputs) {
   if (construct.selectors() > 0 && IsPlaceholder(inputs[0])) {
     return Values(construct.functions[0]->body->ret_types.size());
   }
@@ -204,8 +204,17 @@ absl::StatusOr<Values> Tracer::Lower(const tf::NodeDef& node, const Construct& c
   TF_ASSIGN_OR_RETURN(Values outputs, construct.kind == Construct::kCall
                                           ? Call(*construct.functions[0], inputs)
                                       : construct.kind == Construct::kWhile
-                                          ? LowerLoop(*this, construct, std::move(inputs))
-                                          : LowerConditional(*this, construct, std::move(inputs)));
+                                          ? LowerLoop(*this, construct, inputs)
+                                          : LowerConditional(*this, construct, inputs));
+  // A length that has been through a loop or a conditional would no longer be known.
+  for (int i = 0; i < outputs.size(); ++i) {
+    const int source = IsList(outputs[i]) ? construct.ForwardedInput(i, kSameLength) : -1;
+    if (lowering.exact_list_lengths && source >= 0 && IsList(inputs[source]) &&
+        ShapeOf(outputs[i].handle()).IsTuple()) {
+      outputs[i] = Value::TensorList(
+          WithListLength(outputs[i].handle(), ListLength(inputs[source].handle())));
+    }
+  }
   if (!earlier_effects.empty()) {
     TF_RETURN_IF_ERROR(lowering.compiler->SetNodeToken(EffectName(node), token->value()));
   }

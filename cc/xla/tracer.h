@@ -48,7 +48,8 @@ class Tracer {
   Tracer(Lowering& lowering, tf::OpKernelContext* kernel);
 
   absl::StatusOr<Values> Call(const Function& function, const Values& arguments);
-  absl::StatusOr<Values> Lower(const tf::NodeDef& node, const Construct& construct, Values inputs);
+  absl::StatusOr<Values> Lower(const tf::NodeDef& node, const Construct& construct,
+                               const Values& inputs);
   absl::StatusOr<Values> LowerOp(const tf::Node& node, const Values& inputs);
   // Runs TensorFlow's XLA kernel for `node`.
   absl::StatusOr<Values> RunKernel(const tf::NodeDef& node, const Values& inputs);

@@ -115,7 +115,7 @@ void Specialize(HotLoop& loop, const Standalone& standalone, Specialization& spe
     const auto result = CompiledLoop::Compile(standalone, state, style);
     VLOG(1) << "Compiling the hot loop " << loop.node.name() << ": " << result.status();
     NoteObstacle(loop, result.status());
-    if (!result.ok()) return;
+    if (!result.ok()) continue;
     const absl::MutexLock lock(loop.mutex);
     (*result)->set_ns_per_trip((specialization.step_list_ns + 1.0) /
                                (specialization.step_list_trips + 1));

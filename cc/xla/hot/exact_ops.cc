@@ -93,8 +93,8 @@ bool GuardAssert(const Site& site) {
 bool GuardGather(const Site& site) {
   const tf::TensorShape shape = site.shape(0);
   const auto axes =
-      site.inputs.size() > 2 ? KnownIntegers(site.inputs[2]) : std::vector<int64_t>{0};
-  if (!axes || axes->size() != 1 || site.attr("batch_dims") != 0) return false;
+      site.inputs.size() > 2 ? KnownIntegers(site.inputs[2]) : std::vector{site.attr("batch_dims")};
+  if (!axes || axes->size() != 1) return false;
   const int64_t axis = (*axes)[0] + ((*axes)[0] < 0 ? shape.dims() : 0);
   if (axis < 0 || axis >= shape.dims()) return false;
   site.RequireWithin(site.index(1), 0, shape.dim_size(axis));
