@@ -176,7 +176,7 @@ GUARDED_FLOAT_OPS = {
     "erf": lambda x, y: tf.math.erf(tf.cast(x + y, tf.float64)),
     "relu gradient": lambda x, y: raw.ReluGrad(gradients=x, features=y),
     "sigmoid gradient": lambda x, y: raw.SigmoidGrad(y=x, dy=y),
-    "sqrt gradient": lambda x, y: raw.SqrtGrad(y=x, dy=y),
+    "sqrt gradient": lambda x, y: raw.SqrtGrad(y=tf.sqrt(x), dy=y),
     "check": lambda x, y: tf.debugging.check_numerics(x, "x") + y,
 }
 
@@ -214,7 +214,7 @@ def test_guarded_ops_agree_or_raise_the_same_error(name, at_once):
     is_float = name in GUARDED_FLOAT_OPS
     op = (GUARDED_FLOAT_OPS | GUARDED_INTEGER_OPS)[name]
     loop, plain = in_a_loop(op), tf.function(op, autograph=False)
-    values = FLOATS if is_float else INTEGERS[:-1]
+    values = [0, 0.5, -7.25, 3e38, np.inf, -np.inf, np.nan] if is_float else [0, 1, -1, 2, -7, 64]
     with compiled_trips() as trips:
         for x, y in zip(*map(tf.unstack, pairs(values, tf.float32 if is_float else tf.int32))):
             assert_same_meaning(outcome(loop, x, y), outcome(plain, x, y), f"{x}, {y}")
