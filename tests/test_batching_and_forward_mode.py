@@ -125,6 +125,17 @@ def test_side_effects_happen_once_for_each_active_row(call):
     assert (steps.numpy(), total.numpy()) == (9, 8)
 
 
+@engines
+def test_constructs_that_read_variables_can_feed_each_other(call):
+    offset = tf.Variable(5)
+
+    def function(k):
+        moved = sluice.cond(k > 0, lambda: k + offset, lambda: offset + 1)
+        return repeat(12 // moved, lambda _, s: s + offset, tf.gather([1, 2], moved - 6))
+
+    assert_same(call(rows(function), tf.constant([2, -1])), np.int32([7, 11]))
+
+
 def test_each_row_draws_its_own_numbers():
     function = lambda k: repeat(k, lambda _, s: s + tf.random.uniform([]), 0.0)
     draws = traced(rows(function), tf.constant([2, 0, 2, 2])).numpy()

@@ -87,6 +87,7 @@ class Batcher:
         """The outputs of one op. Those of a loop that are not used may be wrong."""
         if not any(value.kind for value in inputs) and not kinds.acts_per_row(op):
             return self._copy(op, inputs)
+        results: Sequence[Value]
         with tf.name_scope(op.name.rsplit("/", 1)[-1]):
             if op.type in LOOP_OPS:
                 results = loops.batch_loop(self, op, inputs, is_used)

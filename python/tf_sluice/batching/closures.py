@@ -1,6 +1,6 @@
 """Keeps a `tf.custom_gradient` on its batched op, by batching the closure when it is called."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -36,7 +36,7 @@ def batch_custom_gradient(
         captures = graphs.captures_of(traced.graph)
         found = _Forward(batcher).values(own, [i.outer for i in captures])
         values.update(zip((i.inner for i in captures), found))
-        computed = map(
+        computed: Iterator[tf.Tensor] = map(
             own.rows_of, batcher.within(own, values.items()).run(results, traced.effects)
         )
         if lanes.active is not None:

@@ -10,7 +10,7 @@ from collections.abc import Container
 import tensorflow as tf
 
 from tf_sluice.batching.item_types import ItemTypes
-from tf_sluice.ir import emit, rows
+from tf_sluice.ir import emit, graphs, rows
 from tf_sluice.ir.constructs import LOOP_OPS
 from tf_sluice.ir.effects import Effect
 from tf_sluice.ir.read import read_cond, read_loop
@@ -31,7 +31,17 @@ class Originals:
             if batched not in self._silenced and not self._is_read(batched):
                 self._item_types.remember()
                 _silence(batched)
+                self._disconnect(batched)
                 self._silenced.add(batched)
+
+    def _disconnect(self, op: tf.Operation) -> None:
+        """Keeps the ops before it from running, on the results of other silenced constructs."""
+        for position, tensor in enumerate(list(op.inputs)):
+            if tensor.op in self._traced and tensor.dtype != tf.resource:
+                # An input that was appended cannot be replaced, but has an Identity of its own.
+                reader, place = (tensor.op, 0) if tensor.op._id > op._id else (op, position)
+                with graphs.beside(op):
+                    reader._update_input(place, _nothing_like(tensor))
 
     def _is_read(self, source: tf.Operation) -> bool:
         pending, seen = [source], set(self._silenced)
@@ -61,7 +71,10 @@ def _silence(op: tf.Operation) -> None:
         cond, branches = read_cond(op), []
         for branch in cond.branches:
             with branch.graph.as_default():
-                outputs = tuple(map(_nothing_like, op.outputs))
+                outputs = tuple(
+                    own if t.dtype == tf.resource else _nothing_like(t)
+                    for own, t in zip(branch.outputs, op.outputs)
+                )
             branches.append(dataclasses.replace(branch, outputs=outputs, effects=()))
         emit.enlarge_cond(op, dataclasses.replace(cond, branches=tuple(branches)))
     op._sluice_effect = Effect.NONE
@@ -71,4 +84,4 @@ def _nothing_like(tensor: tf.Tensor) -> tf.Tensor:
     if tensor.dtype == tf.variant:
         return rows.lists.tensor_list_reserve([], 0, rows.item_dtype(tensor))
     shape = [] if tensor.shape.rank is None else [size or 0 for size in tensor.shape]
-    return tf.raw_ops.FakeParam(dtype=tensor.dtype, shape=shape)
+    return tf.zeros(shape, tensor.dtype)

@@ -26,11 +26,11 @@ class InnerGraph(_STOCK.ControlFlowFuncGraph):  # type: ignore[name-defined]
         super().__init__(name, collections=collections, **kwargs)
         self._container = outer._container
         self._inlined: TensorMap[tf.Tensor] = TensorMap()
-        self._outer_accumulators = _accumulator_count()
+        self.outer_accumulators = _accumulator_count()
 
     def hides_from_accumulators(self) -> bool:
         """Enclosing ForwardAccumulators see the finished construct, and not its inside."""
-        return 0 < _accumulator_count() <= self._outer_accumulators
+        return 0 < _accumulator_count() <= self.outer_accumulators
 
     def capture(self, tensor: tf.Tensor, name: str | None = None, shape: Any = None) -> tf.Tensor:
         is_own = tf.is_symbolic_tensor(tensor) and tensor.graph is self
@@ -119,6 +119,7 @@ def building(graph: tf.Graph, order_effects: bool = True) -> Iterator[list[tf.Op
     draws = internals.random_seed._graph_to_seed_dict
     outer = tf.compat.v1.get_default_graph()
     draws[graph] = max(draws.get(graph, 0), draws.get(outer, 0))
+    graph.outer_accumulators = _accumulator_count()
     ordering = internals.auto_control_deps.AutomaticControlDependencies()
     with contextlib.ExitStack() as stack:
         stack.enter_context(graph.as_default())
