@@ -8,22 +8,11 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_sluice.library import native
+from runtime_support import adopted, kernel_runs, recording
 
 raw = tf.raw_ops
 REALS = [np.float32, np.float64]
 NUMBERS = [*REALS, np.int32, np.int64]
-
-
-@pytest.fixture(autouse=True)
-def adopt_stock_loops():
-    """Puts loops on the step list as they were traced, with no rewrite in between."""
-    native.set_enabled(True)
-    options = tf.config.optimizer.get_experimental_options()
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    yield
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False, **options})
-    native.set_enabled(False)
 
 
 def in_loop(body, result_types):
@@ -43,7 +32,7 @@ def in_loop(body, result_types):
         loop = tf.while_loop(lambda i, *_: i < trips, step, start, shape_invariants=shapes)
         return loop[2]
 
-    return tf.function(run, autograph=False)
+    return adopted(run)
 
 
 def check(body, varying, fixed=(), slack=0.0):
@@ -52,7 +41,9 @@ def check(body, varying, fixed=(), slack=0.0):
     expected = body(*varying, *fixed)
     labelled = expected if isinstance(expected, dict) else dict(enumerate(expected))
     loop = in_loop(body, [x.dtype for x in tf.nest.flatten(expected)])
-    actual = loop(varying, fixed, tf.constant(3))
+    with recording() as records:
+        actual = loop(varying, fixed, tf.constant(3))
+    assert records and not kernel_runs(records)
     for label, value, again in zip(sorted(labelled), actual, loop(varying, fixed, tf.constant(3))):
         wanted = labelled[label].numpy()
         np.testing.assert_array_equal(value, again, err_msg=str(label))
@@ -164,7 +155,7 @@ def test_reductions_over_every_set_of_axes(shape, dtype):
             for axes in itertools.combinations([0, -2, 2], count):
                 for fold in (tf.reduce_sum, tf.reduce_max, tf.reduce_min):
                     results[f"{fold.__name__} {axes}"] = fold(x + count, axes, count == 2)
-                results[f"mean {axes}"] = tf.reduce_mean(x, axes)
+                results[f"mean {axes}"] = tf.reduce_mean(tf.cast(x, tf.float64), axes)
                 results[f"prod {axes}"] = tf.reduce_prod(tf.sign(2 * x + 1), axes)
                 results[f"any {axes}"] = tf.reduce_any(x > 3, axes)
                 results[f"all {axes}"] = tf.reduce_all(x < 4, axes)
@@ -215,7 +206,8 @@ def test_products_in_every_transposition(fixed, dtype):
         a, b = xs[: len(lefts)], xs[len(lefts) :]
         a, b = (b, a) if fixed == 2 else (a, b)
         return {
-            f"{sizes} {p} {q}": tf.matmul(a[2 * i + p], b[2 * i + q], p, q) + 1
+            f"{sizes} {p} {q}": tf.matmul(a[2 * i + p], b[2 * i + q], p, q)
+            + a[2 * i][:, :1] * b[2 * i][0]
             for i, sizes in enumerate(PRODUCTS)
             for p, q in turns
         }
@@ -282,6 +274,86 @@ def test_data_movement(shape, dtype):
     check(body, [numbers(*shape, dtype=dtype), [[0, 1], [1, 1], [1, 0]], 1])
 
 
+def random_graph(seed, size):
+    """Ops on values of whatever shapes arise. All results are whole numbers that stay small."""
+
+    def body(*inputs):
+        random, values = np.random.default_rng(seed), list(inputs)
+
+        def pick(fits=lambda _: True):
+            options = [x for x in values if fits(x)]
+            return options[-min(random.geometric(0.35), len(options))]
+
+        def broadcasts(a, b):
+            pairs = list(itertools.zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1))
+            fits = all(1 in pair or pair[0] == pair[1] for pair in pairs)
+            return fits and np.prod([max(pair) for pair in pairs]) <= 4 * size
+
+        def product(a):
+            turns_a, turns_b = random.integers(2, size=2).astype(bool)
+            rows, depth = a.shape[-2:][:: 1 - 2 * turns_a]
+            fits = lambda b: b.shape.rank == 2 and b.shape[int(turns_b)] == depth
+            b = pick(fits) if any(map(fits, values)) else None
+            if b is None or np.prod(a.shape) // depth * b.shape[1 - turns_b] > 4 * size:
+                return a
+            result = tf.matmul(tf.sign(a), b, bool(turns_a), bool(turns_b))
+            return result + pick(lambda c: broadcasts(result, c)) if rows % 3 else result
+
+        for _ in range(25):
+            a = pick(lambda x: x.shape.rank > 0)
+            b = pick(lambda x, a=a: broadcasts(a, x))
+            twin = pick(lambda x, a=a: x.shape == a.shape)
+            axis = int(random.integers(a.shape.rank))
+            cut = (slice(None),) * axis + (slice(a.shape[axis] // 3, None, random.choice([1, -2])),)
+            can_grow = np.prod(a.shape) <= size and a.shape.rank < 4
+            moves = [
+                lambda a, b, twin, axis: a + b,
+                lambda a, b, twin, axis: tf.sign(a) * b - twin,
+                lambda a, b, twin, axis: tf.where(a < b, twin, -b),
+                lambda a, b, twin, axis: tf.sign(tf.reduce_sum(tf.sign(a), axis, axis % 2 == 0)),
+                lambda a, b, twin, axis: twin - tf.reduce_max(a, axis, True),
+                lambda a, b, twin, axis: tf.cast(tf.argmax(a, axis) % 5, a.dtype),
+                lambda a, b, twin, axis, cut=cut: a[cut],
+                lambda a, b, twin, axis: tf.transpose(a, random.permutation(a.shape.rank)),
+                lambda a, b, twin, axis: tf.reshape(a, [a.shape[axis], -1]),
+                lambda a, b, twin, axis: tf.roll(a, 1, axis),
+                lambda a, b, twin, axis: tf.gather(a, tf.range(a.shape[axis]) // 2, axis=axis),
+                *[lambda a, b, twin, axis: tf.sign(product(a))] * 3 * (a.shape.rank > 1),
+                *[lambda a, b, twin, axis: tf.concat([a + 1, twin], axis)] * int(can_grow),
+                *[lambda a, b, twin, axis: tf.stack([-a, twin, a], axis + 1)] * int(can_grow),
+                *[lambda a, b, twin, axis: tf.expand_dims(a, axis)] * int(can_grow),
+            ]
+            values.append(moves[random.integers(len(moves))](a, b, twin, axis))
+        return values[len(inputs) + 4 :: 5]
+
+    return body
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs(seed):
+    random = np.random.default_rng(seed)
+    m, n, k = (int(x) for x in random.choice([1, 2, 3, 7, 30, 64, 100, 192, 333], 3))
+    dtype = REALS[seed % 3 == 0]
+    varying = [numbers(*s, dtype=dtype) for s in [(), (k,), (2, m, k), (m, n), (m, k)]]
+    fixed = [numbers(*s, dtype=dtype) + 1 for s in [(n,), (k, n)]]
+    check(random_graph(seed, max(2 * m * k, m * n, k * n)), varying, fixed)
+
+
+@pytest.mark.parametrize("dtype", REALS)
+def test_losses(dtype):
+    def body(logits, labels):
+        dense = tf.one_hot(labels, 21, dtype=dtype)
+        return [
+            *raw.SparseSoftmaxCrossEntropyWithLogits(features=logits, labels=labels),
+            *raw.SoftmaxCrossEntropyWithLogits(features=logits, labels=dense),
+            tf.nn.l2_loss(logits[3:]),
+        ]
+
+    logits = numbers(40, 21, dtype=dtype)
+    logits[[0, 1, 2], [5, 5, 5]] = [np.nan, np.inf, -np.inf]
+    check(body, [logits, np.arange(40) % 21], slack=8)
+
+
 def random_program(seed, side):
     """Large enough for passes and threads, with sharing, stencils and folds to break them up."""
 
@@ -321,7 +393,7 @@ def test_random_programs_that_update_their_carries(seed):
 
         return tf.while_loop(lambda i, *_: i < 4, step, (0, x, x + 1))[1:]
 
-    np.testing.assert_array_equal(tf.function(run)(x, weights), run(x, weights))
+    np.testing.assert_array_equal(adopted(run)(x, weights), run(x, weights))
     np.testing.assert_array_equal(x, numbers(side, side))
 
 
@@ -335,7 +407,7 @@ def test_shapes_that_change_in_every_trip():
         return tf.while_loop(lambda r, _: tf.size(r) > 0, step, [rest, rest[:0]], shapes)[1]
 
     inputs = tf.constant(numbers(30, 90)), tf.constant(numbers(90, 90))
-    np.testing.assert_array_equal(tf.function(run)(*inputs), run(*inputs))
+    np.testing.assert_array_equal(adopted(run)(*inputs), run(*inputs))
 
 
 def test_packed_weights_follow_their_variable_and_their_outer_loop():
@@ -350,7 +422,7 @@ def test_packed_weights_follow_their_variable_and_their_outer_loop():
 
         return tf.while_loop(lambda i, *_: i < 3, outer, (0, x, numbers(100, 100).T))[1]
 
-    x, compiled = tf.constant(numbers(2, 100)), tf.function(run)
+    x, compiled = tf.constant(numbers(2, 100)), adopted(run)
     actual = [compiled(x), compiled(x)]
     np.testing.assert_array_equal(actual, [run(x), run(x)])
 
@@ -367,6 +439,7 @@ BAD_INPUTS = {
     "reshape": lambda x, k: tf.reshape(x, [k, -1]),
     "concat": lambda x, k: tf.concat([x, x[:, :k]], 0),
     "pad": lambda x, k: tf.pad(x, [[0, -k], [0, 0]]),
+    "label": lambda x, k: tf.nn.sparse_softmax_cross_entropy_with_logits([0, 1, 2, 2 * k], x),
     "scatter": lambda x, k: tf.tensor_scatter_nd_add(x, [[k, 2 * k]], [1.0]),
 }
 

@@ -30,6 +30,27 @@ float NanosecondsPerVector(Op op) {
   return op == Op::kDiv || op == Op::kSqrt || op == Op::kRsqrt ? 1 : 0;
 }
 
+// Such as a list of points in space.
+bool IsNarrow(Sizes shape) {
+  return shape.size() >= 2 && shape.back() > 1 && shape.back() <= 4 &&
+         shape[shape.size() - 2] >= 24;
+}
+
+// Whether a map over operands of one shape is better run, and its result stored, column by column.
+bool PrefersTranspose(absl::Span<const View> operands) {
+  const int rank = operands[0].rank;
+  if (rank < 2 || operands[0].dims[rank - 1] == 1 || operands[0].dims[rank - 2] == 1) return false;
+  bool suits_rows = true, suits_cols = true, has_gaps = false;
+  for (const View& operand : operands) {
+    const int64_t stride = operand.strides[rank - 2], step = operand.strides[rank - 1];
+    suits_rows &= step == 0 || step == 1;
+    suits_cols &= stride == 0 || stride == 1;
+    has_gaps |= stride != step * operand.dims[rank - 1];
+  }
+  if (IsNarrow(operands[0].shape())) return has_gaps;
+  return suits_cols && !suits_rows && operands[0].dims[rank - 2] > 4;
+}
+
 // The operation that does `first` and then `second`, of which that result is operand `side`.
 std::optional<Op> Chain(Op first, Op second, int side) {
   const auto is_basic = [](Op op) { return Op::kAdd <= op && op <= Op::kMul; };
@@ -114,7 +135,7 @@ View Builder::Scalar(Type type, double value) {
 }
 
 View Builder::Iota(Type type, int64_t count) {
-  Require(count <= 1 << 20);
+  Require(count <= 1 << 22);
   char* data;
   const View view = Literal(type, {count}, data);
   for (int64_t i = 0; i < count; ++i) std::memcpy(data + i * BytesOf(type), &i, BytesOf(type));
@@ -128,8 +149,18 @@ void Builder::Note(const View& result, absl::Span<const View> sources) {
   }
 }
 
-void Builder::Copy(const View& to, const View& from) {
-  steps_.push_back({Op::kCopy, 2, {to, from.BroadcastTo(to.shape())}});
+View Builder::AllocateForSpeed(Type type, Sizes shape) {
+  if (!IsNarrow(shape)) return Allocate(type, shape);
+  return Allocate(type, View::Dense(type, shape, 0).Transposed().shape()).Transposed();
+}
+
+void Builder::Copy(View to, View from) {
+  from = from.BroadcastTo(to.shape());
+  if (to.is_transposed()) {
+    to = to.Transposed();
+    from = from.Transposed();
+  }
+  steps_.push_back({Op::kCopy, 2, {to, from}});
   step_tasks_.push_back(recipe_.tasks.size());
   recipe_.tasks.emplace_back();
   Note(to, {from});
@@ -156,6 +187,12 @@ View Builder::Reshape(const View& value, Sizes shape) {
 
 View Builder::Apply(Op op, Type type, absl::Span<View> operands) {
   BroadcastTogether(operands);
+  if (!PrefersTranspose(operands)) return ApplyByRows(op, type, operands);
+  for (View& operand : operands) operand = operand.Transposed();
+  return ApplyByRows(op, type, operands).Transposed();
+}
+
+View Builder::ApplyByRows(Op op, Type type, absl::Span<View> operands) {
   const View whole = operands[0];
   // Along an axis where every operand repeats, so does the result.
   for (int axis = 0; axis < whole.rank; ++axis) {
@@ -226,21 +263,24 @@ void Builder::Lay(Task& task, absl::Span<View> operands, int outer) {
   }
 }
 
-// The step that computes `value` for no purpose but to go into `result`.
-Builder::Elementwise* Builder::SoleProducer(const View& value, const View& result) {
-  const Usage& usage = usage_[value.buffer];
+bool Builder::IsPrivate(const View& value, const View& result) const {
   const Buffer& buffer = recipe_.buffers[value.buffer];
-  const bool is_private = usage.reads == 1 && usage.writer >= 0 && value.is_dense() &&
-                          buffer.kind == Buffer::Kind::kTemporary && value.bytes() == buffer.bytes;
-  return is_private && IsInvariant(value) == IsInvariant(result) ? &steps_[usage.writer] : nullptr;
+  return usage_[value.buffer].reads == 1 && buffer.kind == Buffer::Kind::kTemporary &&
+         value.is_dense() && value.bytes() == buffer.bytes &&
+         IsInvariant(value) == IsInvariant(result);
 }
 
 void Builder::MergeSteps() {
-  for (Elementwise& step : steps_) {
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    Elementwise& step = steps_[i];
     const View& result = step.operands[0];
+    Task& task = recipe_.tasks[step_tasks_[i]];
+    if (step.op == Op::kAdd && (AddInProduct(step, 2, task) || AddInProduct(step, 1, task)))
+      step.arity = 0;
     for (int side = 1; step.arity <= 3 && side < step.arity; ++side) {
-      Elementwise* producer = SoleProducer(step.operands[side], result);
-      if (producer == nullptr) continue;
+      const int writer = usage_[step.operands[side].buffer].writer;
+      if (writer < 0 || !IsPrivate(step.operands[side], result)) continue;
+      Elementwise* producer = &steps_[writer];
       View& produced = producer->operands[0];
       if (step.op == Op::kCopy && produced.type == result.type) {
         // Compute straight into the copy's destination.

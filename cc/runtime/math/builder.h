@@ -38,7 +38,9 @@ class Builder {
 
   // A buffer to be filled by copies that do not overlap.
   View Allocate(Type type, Sizes shape);
-  void Copy(const View& to, const View& from);
+  // The same, but stored as its transpose if its rows are too short to fill a vector.
+  View AllocateForSpeed(Type type, Sizes shape);
+  void Copy(View to, View from);
 
   // Folds the axes whose bits are set, leaving them with length 1.
   View Reduce(Op op, const View& value, unsigned axes);
@@ -60,7 +62,9 @@ class Builder {
   };
   struct Usage {
     int reads = 0;
-    int writer = -1;  // The elementwise step that fills the whole buffer.
+    // The elementwise step that fills the whole buffer, or the task if a product that can take an
+    // addend does.
+    int writer = -1, product = -1;
   };
 
   View NewBuffer(Buffer buffer, Type type, Sizes shape);
@@ -70,6 +74,7 @@ class Builder {
   View Compact(const View& value);
   View WithUnitStride(const View& value);
   View Apply(Op op, Type type, absl::Span<View> operands);
+  View ApplyByRows(Op op, Type type, absl::Span<View> operands);
   void Note(const View& result, absl::Span<const View> sources);
 
   // Adds a task over views whose first `outer` axes, which they share, are looped over.
@@ -84,7 +89,10 @@ class Builder {
   View OrientedProduct(View a, View b);
 
   void MergeSteps();
-  Elementwise* SoleProducer(const View& value, const View& result);
+  // Whether `value` is a whole buffer that is computed for no purpose but to go into `result`.
+  bool IsPrivate(const View& value, const View& result) const;
+  // Has the product that computes one side of a sum do the whole sum, as the task `place`.
+  bool AddInProduct(const Elementwise& sum, int side, Task& place);
   void Lower(Elementwise& step, Task& task);
 
   Recipe recipe_;

@@ -35,8 +35,6 @@ struct Matrix {
   const int64_t rows, cols, stride, step, bytes;
 };
 
-View Transposed(const View& view) { return view.Swapped(view.rank - 2, view.rank - 1); }
-
 int64_t PanelWidth(Type type) { return Kernels().panel_bytes / BytesOf(type); }
 
 }  // namespace
@@ -119,18 +117,14 @@ View Builder::OrientedProduct(View a, View b) {
   call.step[2] = Matrix(b).step * element;
   call.stride[2] = Matrix(b).stride * element;
 
-  View operands[kMaxOperands] = {result, a, b};
-  if (by_blocks) {
-    const int64_t size = kProductDepth * width + std::min(m, kProductRows) * kProductPitch;
-    operands[3] = NewBuffer({Buffer::Kind::kWorkspace, true}, type, {size});
-    operands[3].strides[0] = 0;
-  }
+  View operands[] = {result, a, b};
   // A tile does two multiplications a cycle, and waits for B if it has few rows.
   const float vectors =
       static_cast<float>(result.size() / m) * k * element / Kernels().vector_bytes;
-  Task& task = Emit(call, absl::MakeSpan(operands, by_blocks ? 4 : 3), batch_rank,
-                    0.14f * vectors * std::max<int64_t>(m, 3));
+  Task& task =
+      Emit(call, absl::MakeSpan(operands), batch_rank, 0.14f * vectors * std::max<int64_t>(m, 3));
   if (result.size() > m * n) return result;
+  if (!by_dots && !by_rows) usage_[result.buffer].product = recipe_.tasks.size() - 1;
 
   // Sharing by rows lets the product join the elementwise work around it. Sharing by columns leaves
   // each core with only its part of B to keep in cache.
@@ -140,7 +134,7 @@ View Builder::OrientedProduct(View a, View b) {
                                  : m >= kTileRows * recipe_.threads &&
                                        (right.bytes <= kCoreBytes || m >= 16 * recipe_.threads);
   if (has_many_rows || n <= granule) {
-    task.shortest = by_blocks ? 4 * kProductRows : 8 * kTileRows;
+    task.shortest = by_blocks ? 128 * kTileRows : 8 * kTileRows;
     task.operands[2].advance = 0;
     task.bytes = std::max(result.bytes(), a.bytes());
     // A kernel for exactly one tile cannot be cut.
@@ -154,6 +148,29 @@ View Builder::OrientedProduct(View a, View b) {
     task.operands[2].advance = column_advance;
   }
   return result;
+}
+
+bool Builder::AddInProduct(const Elementwise& sum, int side, Task& place) {
+  const View &result = sum.operands[0], &value = sum.operands[side];
+  const int index = usage_[value.buffer].product;
+  if (index < 0 || !IsPrivate(value, result)) return false;
+  Task& product = recipe_.tasks[index];
+  const std::optional<View> addend =
+      sum.operands[3 - side].Reshaped({product.call.rows, product.call.cols});
+  if (!addend || addend->strides[1] != 1) return false;
+
+  // The product moves to where the sum was, since the addend may not be ready before then.
+  place = product;
+  product.arity = 0;
+  const int64_t element = BytesOf(result.type);
+  place.arity = 4;
+  place.call.stride[3] = addend->strides[0] * element;
+  place.operands[0].buffer = result.buffer;
+  place.operands[3] = {addend->buffer, addend->offset * element,
+                       place.axis == &Call::rows ? place.call.stride[3] : element,
+                       addend->is_dense() && addend->offset == 0};
+  usage_[result.buffer].writer = -1;
+  return true;
 }
 
 View Builder::Product(View a, View b) {
@@ -185,7 +202,7 @@ View Builder::Product(View a, View b) {
   const bool turns =
       is_direct && left.rows > n && (n == 1 || (4 * n <= lanes && left.rows >= 2 * lanes));
   const View result =
-      turns ? Transposed(OrientedProduct(Transposed(b), Transposed(a))) : OrientedProduct(a, b);
+      turns ? OrientedProduct(b.Transposed(), a.Transposed()).Transposed() : OrientedProduct(a, b);
   return Reshape(result, shape.shape());
 }
 

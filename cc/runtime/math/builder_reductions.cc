@@ -47,7 +47,7 @@ View Builder::Fold(Kernel of_rows, Kernel of_cols, Type type, const View& value)
   Task& task = Emit(call, absl::MakeSpan(operands), 1, nanoseconds);
   if (outer == 1) {
     task.axis = &Call::cols;
-    task.shortest = 4 * Kernels().vector_bytes / element;
+    task.shortest = 16 * Kernels().vector_bytes / element;
     task.operands[0].advance = BytesOf(type);
     task.operands[1].advance = element;
   }
@@ -78,6 +78,11 @@ View Builder::FoldInTwoSteps(Op op, const View& value, int64_t natural_chunk) {
 }
 
 View Builder::Reduce(Op op, const View& value, unsigned axes) {
+  if (value.is_transposed()) {
+    const int row_axis = value.rank - 2;
+    const unsigned differ = (axes >> row_axis ^ axes >> (row_axis + 1)) & 1;
+    return Reduce(op, value.Transposed(), axes ^ (differ * 0b11 << row_axis)).Transposed();
+  }
   View result = value;
   const auto folds = [&](int axis) { return (axes >> axis & 1) != 0; };
   for (int end = value.rank; end > 0; --end) {

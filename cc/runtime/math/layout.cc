@@ -44,18 +44,15 @@ void Layout::Plan(const Recipe& recipe, const Schedule& schedule) {
   visit_operands([&](int index, int, const Task&, const Task::Operand& operand) {
     const Buffer& buffer = recipe.buffers[operand.buffer];
     Place& place = places[operand.buffer];
-    const bool is_workspace = buffer.kind == Buffer::Kind::kWorkspace;
-    if (place.area != Area::kNone || !(is_workspace || buffer.kind == Buffer::Kind::kTemporary))
-      return;
+    if (place.area != Area::kNone || buffer.kind != Buffer::Kind::kTemporary) return;
     const Stage &stage = schedule.stages[index], &last_stage = schedule.stages[place.last_stage];
     int64_t bytes = WholeLines(buffer.bytes);
     if (index < schedule.invariant_stages && place.last_stage >= schedule.invariant_stages) {
       place.area = Area::kKept;
       place.offset = kept_bytes;
       kept_bytes += bytes;
-    } else if (stage.is_pass() && place.last_stage == index && (is_workspace || place.is_aligned)) {
-      if (!is_workspace)
-        bytes = WholeLines(buffer.bytes / stage.units * std::min(stage.block, stage.units));
+    } else if (stage.is_pass() && place.last_stage == index && place.is_aligned) {
+      bytes = WholeLines(buffer.bytes / stage.units * std::min(stage.block, stage.units));
       place.area = Area::kBlock;
       place.offset = Claim(block_tenants_, bytes, place.first, place.last);
       block_bytes = std::max(block_bytes, place.offset + bytes);
@@ -80,7 +77,8 @@ bool Layout::CanOverwrite(const Recipe& recipe, const Schedule& schedule, int in
   if (recipe.may_fail || read.first < 0) return false;
   if (read.last_stage != written.first_stage) return read.last_stage < written.first_stage;
   const Stage& stage = schedule.stages[read.last_stage];
-  if (stage.is_pass() && !(read.is_aligned && written.is_aligned)) return false;
+  const bool is_interleaved = stage.is_pass() && stage.end - stage.begin > 1;
+  if (is_interleaved && !(read.is_aligned && written.is_aligned)) return false;
   if (read.last != written.first) return read.last < written.first;
   // One task does both, so it must write each element just after reading it.
   const Task& task = recipe.tasks[schedule.order[read.last]];

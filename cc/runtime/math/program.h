@@ -43,7 +43,7 @@ class Program {
   bool Run(Spawn spawn) { return RunStages(invariant_stages_, stages_.size(), spawn); }
 
  private:
-  enum Base { kKept, kScratch, kLiterals, kAreas };
+  enum Base { kNull, kKept, kScratch, kLiterals, kAreas };
 
   // An address in a call that runs whole.
   struct Pointer {

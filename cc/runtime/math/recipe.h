@@ -19,7 +19,6 @@ struct Buffer {
     kExternal,  // An input or an output, whose address comes with each run.
     kLiteral,   // Part of `Fixtures::literals`.
     kTemporary,
-    kWorkspace,  // One for each thread, of no meaning outside its task.
   };
 
   Kind kind;

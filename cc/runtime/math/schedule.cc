@@ -4,6 +4,7 @@
 #include "cc/runtime/math/schedule.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "cc/runtime/math/team.h"
@@ -17,8 +18,9 @@ constexpr float kLargeNanoseconds = 800;
 // How much of its widest operand a block covers, ideally and at most.
 constexpr int64_t kBlockBytes = 6 << 10;
 constexpr int64_t kMaxUnitBytes = 16 << 10;
-// The least work that pays for one more thread, and for one more part for each thread.
-constexpr float kMemberNanoseconds = 1200;
+// What one more thread adds to the time of a pass. The best number is the root of work over this.
+constexpr float kMemberNanoseconds = 600;
+// The least work that pays for a helper who is already waiting, and for one more part.
 constexpr float kBriefNanoseconds = 700;
 constexpr float kPartNanoseconds = 100'000;
 constexpr int kMaxPartsEach = 8;
@@ -80,11 +82,11 @@ void Schedule::AddStage(const Recipe& recipe, int begin, int end, const Level* l
     const int64_t unit_bytes = std::max<int64_t>(level->bytes / units, 1);
     if (granule == 1 && unit_bytes < 256) granule = unit_bytes < 32 ? 64 : 16;
     const int64_t granules = DivideUp(units, granule);
-    stage.is_brief = nanoseconds < 2 * kMemberNanoseconds;
+    stage.is_brief = nanoseconds < 4 * kMemberNanoseconds;
     const bool is_shared = nanoseconds >= kBriefNanoseconds && level->bytes > kLargeBytes;
-    stage.members =
-        std::clamp<float>(std::max<float>(nanoseconds / kMemberNanoseconds, 1 + is_shared), 1,
-                          std::min<int64_t>({recipe.threads, kMaxTeamSize, granules}));
+    stage.members = std::clamp<float>(
+        std::max<float>(std::sqrt(nanoseconds / kMemberNanoseconds), 1 + is_shared), 1,
+        std::min<int64_t>({recipe.threads, kMaxTeamSize, granules}));
     const float most_parts =
         std::clamp<int64_t>(units / stage.members / shortest, 1, kMaxPartsEach);
     stage.parts_each =

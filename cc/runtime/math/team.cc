@@ -14,6 +14,8 @@ namespace {
 constexpr std::chrono::microseconds kPatience(60);
 // Between looks at the clock, and offers of the core to other threads.
 constexpr int kSpins = 256;
+// On a busy machine, a caller that offers its core may not get it back for milliseconds.
+constexpr int kCallerSpins = 8192;
 
 struct Job {
   absl::FunctionRef<void(int, int)> work;
@@ -95,7 +97,7 @@ void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> wo
   }
   for (int member = 1; member < members; ++member) {
     for (int spins = 1; lanes[member].unfinished.load(std::memory_order_acquire) != 0; ++spins) {
-      spins % kSpins == 0 ? std::this_thread::yield() : _mm_pause();
+      spins % kCallerSpins == 0 ? std::this_thread::yield() : _mm_pause();
     }
   }
 }

@@ -50,6 +50,12 @@ struct View {
   // The new axis repeats the view `extent` times.
   View WithNewAxis(int axis, int64_t extent = 1) const;
   View Swapped(int first, int second) const;
+  // With the last two axes swapped.
+  View Transposed() const { return Swapped(rank - 2, rank - 1); }
+  // Whether it is the transpose whose rows are contiguous.
+  bool is_transposed() const {
+    return rank >= 2 && inner_stride() > 1 && Transposed().inner_stride() == 1;
+  }
   View BroadcastTo(Sizes shape) const;
   // Empty if the elements would have to move.
   std::optional<View> Reshaped(Sizes shape) const;

@@ -21,7 +21,12 @@ struct Matrix {
 
 template <class T>
 void CopyElements(Matrix to, Matrix from, int64_t rows, int64_t cols) {
+  if (cols <= 4 && rows > cols) {
+    return CopyElements<T>({to.data, to.step, to.stride}, {from.data, from.step, from.stride}, cols,
+                           rows);
+  }
   for (int64_t row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
     for (int64_t col = 0; col < cols; ++col) Write(to.At(row, col), Read<T>(from.At(row, col)));
   }
 }

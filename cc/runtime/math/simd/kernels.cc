@@ -3,6 +3,7 @@
 #include "cc/runtime/math/simd/kernels.h"
 
 #include <cstdlib>
+#include <memory>
 #include <string_view>
 
 namespace sluice::math {
@@ -26,6 +27,15 @@ const KernelSet& Widest() {
 }
 
 }  // namespace
+
+char* Workspace() {
+  struct alignas(64) Memory {
+    char bytes[kWorkspaceBytes];
+  };
+  // Left uninitialised, so that only the pages in use take up memory.
+  thread_local const std::unique_ptr<Memory> memory(new Memory);
+  return memory->bytes;
+}
 
 const KernelSet& Kernels() {
   static const KernelSet& kernels = Widest();

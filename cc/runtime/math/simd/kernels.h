@@ -63,11 +63,9 @@ struct alignas(64) Call {
 // kernel that handles exactly one element.
 inline constexpr int kSingle = 8;
 
-// The blocks that `product` copies into its workspace, operand 3.
-inline constexpr int64_t kProductDepth = 256;
-inline constexpr int64_t kProductRows = 192;
-// Rows of A lie this many elements apart there, which spreads them over the sets of the cache.
-inline constexpr int64_t kProductPitch = kProductDepth + 16;
+// Memory of the calling thread, aligned to 64 bytes, into which products copy blocks.
+inline constexpr int64_t kWorkspaceBytes = 512 << 10;
+char* Workspace();
 
 // Each look-up gives null where there is no kernel for the operation and type.
 struct KernelSet {
@@ -91,11 +89,12 @@ struct KernelSet {
   Kernel (*locate_in_rows)(Op op, Type type);
   Kernel (*locate_in_cols)(Op op, Type type);
 
-  // C = A B. A's columns are step[1] apart, B's are step[2] apart, and B's panels step[0] apart.
-  Kernel (*product)(Type type, int64_t rows, int64_t cols, bool has_workspace);
-  // The same, where the rows of A and the columns of B are contiguous.
+  // C = A B, plus operand 3 unless that is null. A's columns are step[1] apart, B's are step[2]
+  // apart, and B's panels step[0] apart. Unless `by_blocks`, the rows of a panel are contiguous.
+  Kernel (*product)(Type type, int64_t rows, int64_t cols, bool by_blocks);
+  // C = A B, where the rows of A and the columns of B are contiguous.
   Kernel (*dot_rows)(Type type);
-  // The same, where A is one row and the rows of B are contiguous.
+  // C = A B, where A is one row and the rows of B are contiguous.
   Kernel (*add_rows)(Type type);
 };
 

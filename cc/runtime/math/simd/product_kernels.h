@@ -20,13 +20,20 @@ constexpr int kTileRows = 6;
 constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 2;
 constexpr int kPanelBytes = kPanelVectors * kVectorBytes;
 
+// The blocks that are copied to the workspace. Rows of A lie `kProductPitch` elements apart there,
+// which spreads them over the sets of the cache.
+constexpr int64_t kProductDepth = 256;
+constexpr int64_t kProductRows = 192;
+constexpr int64_t kProductPitch = kProductDepth + 16;
+static_assert(kProductDepth * kPanelBytes + kProductRows * kProductPitch * sizeof(double) <=
+              kWorkspaceBytes);
+
 template <class T>
 SLUICE_INLINE Vector<T> MultiplyAdd(Vector<T> a, Vector<T> b, Vector<T> c) {
   return eigen::pmadd(Packet<T>(a), Packet<T>(b), Packet<T>(c));
 }
 
-// `Ragged` says that the last vector of each row is partial. The tile is added to C if stride[3] is
-// not zero.
+// `Ragged` says that the last vector of each row is partial.
 template <class T, int Rows, int Vectors, bool Ragged>
 class Tile {
  public:
@@ -62,7 +69,8 @@ class Tile {
 
     char* c = call.data[0];
     const int64_t c_stride = call.stride[0];
-    const bool accumulate = call.stride[3] != 0;
+    const char* const addend = call.data[3];
+    const int64_t addend_stride = call.stride[3];
     SLUICE_UNROLL
     for (int row = 0; row < Rows; ++row, c += c_stride) {
       SLUICE_UNROLL
@@ -70,7 +78,7 @@ class Tile {
         Vector<T> sum = sums[0][row][v];
         SLUICE_UNROLL
         for (int way = 1; way < kWays; ++way) sum += sums[way][row][v];
-        if (accumulate) sum += Load(c, v, last);
+        if (addend != nullptr) sum += Load(addend + row * addend_stride, v, last);
         if (Ragged && v == Vectors - 1) {
           Values<T>::Store(c + v * kVectorBytes, sum, last);
         } else {
@@ -107,7 +115,19 @@ SLUICE_INLINE void RunTiles(Call& tile, int64_t rows) {
   while (rows > 0) {
     // Two tiles of middling height beat a full one and a thin one.
     const int height = rows <= kTileRows ? rows : rows < 2 * kTileRows ? (rows + 1) / 2 : kTileRows;
+    // The processor does not foresee short runs that are far apart.
+    if (tile.stride[0] >= 4 * kPanelBytes && height > 3) {
+      for (int row = 0; row < height; ++row) {
+        SLUICE_UNROLL
+        for (int line = 0; line < kPanelBytes; line += 64) {
+          __builtin_prefetch(tile.data[0] + row * tile.stride[0] + line, 1);
+          if (tile.data[3] != nullptr)
+            __builtin_prefetch(tile.data[3] + row * tile.stride[3] + line);
+        }
+      }
+    }
     FindTile<T>(height, tile.cols)(tile);
+    tile.data[3] += height * tile.stride[3];
     tile.data[0] += height * tile.stride[0];
     tile.data[1] += height * tile.stride[1];
     rows -= height;
@@ -126,6 +146,7 @@ void ProductInPlace(const Call& call) {
     tile.cols = Smaller(kWidth, call.cols - panel * kWidth);
     tile.data[0] = call.data[0] + panel * kPanelBytes;
     tile.data[1] = call.data[1];
+    tile.data[3] = call.data[3] == nullptr ? nullptr : call.data[3] + panel * kPanelBytes;
     tile.data[2] = call.data[2] + panel * call.step[0];
     RunTiles<T>(tile, call.rows);
   }
@@ -139,7 +160,7 @@ void ProductByBlocks(const Call& call) {
   const Matrix c = {call.data[0], call.stride[0], sizeof(T)};
   const Matrix a = {call.data[1], call.stride[1], call.step[1]};
   const Matrix b = {call.data[2], call.stride[2], call.step[2]};
-  const Matrix b_block = {call.data[3], kPanelBytes, sizeof(T)};
+  const Matrix b_block = {Workspace(), kPanelBytes, sizeof(T)};
   const Matrix a_block = {b_block.At(kProductDepth, 0), kProductPitch * sizeof(T), sizeof(T)};
   const bool copy_a = a.step != sizeof(T) && call.cols > kWidth;
   const int64_t band = copy_a ? kProductRows : 4 * kProductRows;
@@ -150,7 +171,8 @@ void ProductByBlocks(const Call& call) {
     const int64_t rows = Smaller(band, call.rows - top);
     for (int64_t k = 0; k < call.depth; k += kProductDepth) {
       tile.depth = Smaller(kProductDepth, call.depth - k);
-      tile.stride[3] = k;
+      const Matrix addend = k > 0 ? c : Matrix{call.data[3], call.stride[3], sizeof(T)};
+      tile.stride[3] = addend.stride;
       if (copy_a) CopyMatrix<T>(a_block, a.From(top, k), rows, tile.depth);
       const Matrix left = copy_a ? a_block : a.From(top, k);
       tile.stride[1] = left.stride;
@@ -160,6 +182,7 @@ void ProductByBlocks(const Call& call) {
         CopyMatrix<T>(b_block, b.From(k, col), tile.depth, tile.cols);
         tile.data[0] = c.At(top, col);
         tile.data[1] = left.data;
+        tile.data[3] = addend.data == nullptr ? nullptr : addend.At(top, col);
         RunTiles<T>(tile, rows);
       }
     }
@@ -167,15 +190,15 @@ void ProductByBlocks(const Call& call) {
 }
 
 template <class T>
-Kernel FindProductOf(int64_t rows, int64_t cols, bool has_workspace) {
-  if (has_workspace) return ProductByBlocks<T>;
+Kernel FindProductOf(int64_t rows, int64_t cols, bool by_blocks) {
+  if (by_blocks) return ProductByBlocks<T>;
   const bool one_tile = rows <= kTileRows && cols * sizeof(T) <= kPanelBytes;
   return one_tile ? FindTile<T>(rows, cols) : ProductInPlace<T>;
 }
 
-Kernel FindProduct(Type type, int64_t rows, int64_t cols, bool has_workspace) {
-  return type == Type::kFloat    ? FindProductOf<float>(rows, cols, has_workspace)
-         : type == Type::kDouble ? FindProductOf<double>(rows, cols, has_workspace)
+Kernel FindProduct(Type type, int64_t rows, int64_t cols, bool by_blocks) {
+  return type == Type::kFloat    ? FindProductOf<float>(rows, cols, by_blocks)
+         : type == Type::kDouble ? FindProductOf<double>(rows, cols, by_blocks)
                                  : nullptr;
 }
 

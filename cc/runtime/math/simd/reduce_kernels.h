@@ -84,14 +84,28 @@ SLUICE_INLINE void ByStrips(const Call& call) {
 
 template <class Combine, class T>
 struct ReduceCols {
-  static void Run(const Call& call) { ByStrips<ReduceCols, T>(call); }
+  static void Run(const Call& call) {
+    // Long rows are taken a few at a time, so that each is read front to back. `depth` counts the
+    // rows that are already in the result.
+    const int64_t height = call.cols * sizeof(T) > 8 * kVectorBytes ? 8 : call.rows;
+    if (height >= call.rows) return ByStrips<ReduceCols, T>(call);
+    for (Call band = call; band.depth < call.rows; band.depth += height) {
+      band.rows = Smaller(height, call.rows - band.depth);
+      band.data[1] = call.data[1] + band.depth * call.stride[1];
+      ByStrips<ReduceCols, T>(band);
+    }
+  }
 
   template <int Vectors, class... Count>
   static SLUICE_INLINE void Strip(const Call& call, int64_t col, Count... count) {
     constexpr T kStart = Identity<Combine, T>();
     Vector<T> totals[Vectors];
+    char* out = call.data[0] + col * sizeof(T);
     SLUICE_UNROLL
-    for (int i = 0; i < Vectors; ++i) totals[i] = Splat(kStart);
+    for (int i = 0; i < Vectors; ++i) {
+      totals[i] =
+          call.depth == 0 ? Splat(kStart) : Values<T>::Load(out + i * kVectorBytes, count...);
+    }
     const char* in = call.data[1] + col * sizeof(T);
     for (int64_t row = 0; row < call.rows; ++row, in += call.stride[1]) {
       SLUICE_UNROLL
@@ -99,7 +113,6 @@ struct ReduceCols {
         totals[i] = Combine::Apply(totals[i], Values<T>::Load(in + i * kVectorBytes, count...));
       }
     }
-    char* out = call.data[0] + col * sizeof(T);
     SLUICE_UNROLL
     for (int i = 0; i < Vectors; ++i) Values<T>::Store(out + i * kVectorBytes, totals[i], count...);
   }

@@ -35,7 +35,8 @@ View Joined(N n, int count, int axis, Piece piece) {
     shape.dims[axis] = next.dims[axis] += shape.dims[axis];
     Require(next.shape() == shape.shape());
   }
-  const View result = n.builder.Allocate(shape.type, shape.shape());
+  const View result = axis == shape.rank - 1 ? n.builder.AllocateForSpeed(shape.type, shape.shape())
+                                             : n.builder.Allocate(shape.type, shape.shape());
   for (int64_t i = 0, start = 0; i < count; ++i) {
     const View next = piece(i);
     n.builder.Copy(result.Sliced(axis, start, next.dims[axis]), next);

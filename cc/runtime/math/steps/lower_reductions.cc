@@ -56,6 +56,43 @@ void LogSoftmax(N n) {
   n.out() = n.Map(Op::kSub, {shifted, n.Map(Op::kLog, {total})});
 }
 
+// `weigh` gives each class's share of the loss from its negative log-probability.
+template <class Weigh>
+void CrossEntropy(N n, const View& targets, Weigh weigh) {
+  Require(n.in(0).rank == 2 && targets.shape() == n.in(0).shape());
+  const View shifted = Shifted(n), powers = n.Map(Op::kExp, {shifted});
+  const View total = FoldLastAxis(n, Op::kAdd, powers);
+  const View surprise = n.Map(Op::kSub, {n.Map(Op::kLog, {total}), shifted});
+  n.out(0) = FoldLastAxis(n, Op::kAdd, weigh(surprise)).At(1, 0);
+  n.out(1) = n.Map(Op::kSub, {n.Map(Op::kDiv, {powers, total}), targets});
+}
+
+Lowering DenseCrossEntropy(const Node& node) {
+  // Only the kernel knows how to broadcast its operands.
+  if (node.inputs[0]->shape_hint != node.inputs[1]->shape_hint) return nullptr;
+  return [](N n) {
+    CrossEntropy(n, n.in(1),
+                 [&](const View& surprise) { return n.Map(Op::kMul, {n.in(1), surprise}); });
+  };
+}
+
+void SparseCrossEntropy(N n) {
+  Require(n.in(0).rank == 2 && n.in(1).rank == 1);
+  const View classes = n.builder.Iota(n.in(1).type, n.in(0).dims[1]);
+  // Looking the labels up checks their range.
+  const View labels = n.builder.Gather(classes, n.in(1), 0);
+  const View is_target = n.Map(Op::kEqual, {labels.WithNewAxis(1), classes});
+  CrossEntropy(n, n.builder.Cast(is_target, n.in(0).type), [&](const View& surprise) {
+    return n.Map(Op::kSelect, {is_target, surprise, n.Like(0)});
+  });
+}
+
+void HalfSquaredNorm(N n) {
+  const unsigned axes = (1u << n.in(0).rank) - 1;
+  const View halves = n.Map(Op::kMul, {n.Map(Op::kMul, {n.in(0), n.in(0)}), n.Like(0.5)});
+  n.out() = WithoutAxes(n.builder.Reduce(Op::kAdd, halves, axes), axes);
+}
+
 Lowering BiasGradient(const Node& node) {
   if (node.string_attr("data_format") != "NHWC") return nullptr;
   return [](N n) {
@@ -79,6 +116,9 @@ void AddReductionRules(Rules& rules) {
   rules.Add({"ArgMin"}, Position(Op::kMin));
   rules.AddPlain({"Softmax"}, Types::kReal, Softmax);
   rules.AddPlain({"LogSoftmax"}, Types::kReal, LogSoftmax);
+  rules.Add({"SoftmaxCrossEntropyWithLogits"}, {Types::kReal, DenseCrossEntropy});
+  rules.AddPlain({"SparseSoftmaxCrossEntropyWithLogits"}, Types::kReal, SparseCrossEntropy);
+  rules.AddPlain({"L2Loss"}, Types::kReal, HalfSquaredNorm);
   rules.Add({"BiasAddGrad"}, {Types::kNumber, BiasGradient});
 }
 
