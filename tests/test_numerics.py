@@ -91,7 +91,7 @@ def test_unary_ops_on_edge_values(dtype):
         results["from bool"] = tf.cast(x > 0, dtype)
         if dtype in REALS:
             results |= {name: getattr(raw, name)(features=x) for name in ACTIVATIONS.split()}
-            results |= {f"Pow {k}": x**k for k in (1, 2, 3, 4, 0.5, -1)}
+            results |= {f"Pow {k}": x**k for k in (0, 1, 2, 7, 0.5, 2.5, -1, -6, -0.5, -1.5, 0.3)}
         return results
 
     # Whole vectors, because some of TensorFlow's kernels treat the last few elements differently.

@@ -176,6 +176,19 @@ View Builder::Compact(const View& value) {
   return copy;
 }
 
+// Like `Compact`, but the columns of a narrow matrix share one transposition of it.
+View Builder::Unstrided(const View& value) {
+  View column = value;
+  Collapse(absl::MakeSpan(&column, 1));
+  const int64_t shape[] = {column.dims[0], column.strides[0]};
+  if (column.rank != 1 || !IsNarrow(shape) ||
+      shape[0] * shape[1] * BytesOf(value.type) != recipe_.buffers[value.buffer].bytes) {
+    return Compact(value);
+  }
+  const View columns = Compact(View::Dense(value.type, shape, value.buffer).Transposed());
+  return *columns.At(0, value.offset).Reshaped(value.shape());
+}
+
 View Builder::WithUnitStride(const View& value) {
   return value.inner_stride() == 1 ? value : Compact(value);
 }
@@ -208,7 +221,7 @@ View Builder::ApplyByRows(Op op, Type type, absl::Span<View> operands) {
       for (int axis = 0; axis < operand.rank; ++axis) {
         if (operand.strides[axis] == 0) operand.dims[axis] = 1;
       }
-      operand = Compact(operand).BroadcastTo(operands[0].shape());
+      operand = Unstrided(operand).BroadcastTo(operands[0].shape());
     }
     step.operands[i] = operand;
   }
@@ -327,6 +340,8 @@ void Builder::Lower(Elementwise& step, Task& task) {
       for (View& view : views) view = view.Swapped(axis, rank - 2);
     }
     if (rank == 2) task.shortest = Kernels().vector_bytes;
+    // A narrow transposition is quick only in one piece.
+    if (rank == 2 && views[0].dims[0] <= 4) task.granule = views[0].dims[0];
   } else if (step.op == Op::kCopy && views[0].type != type) {
     call.kernel = Kernels().cast(type, views[0].type);
   } else {

@@ -72,6 +72,7 @@ class Builder {
   View Literal(Type type, Sizes shape, char*& data);
   bool IsInvariant(const View& view) const { return recipe_.buffers[view.buffer].is_invariant; }
   View Compact(const View& value);
+  View Unstrided(const View& value);
   View WithUnitStride(const View& value);
   View Apply(Op op, Type type, absl::Span<View> operands);
   View ApplyByRows(Op op, Type type, absl::Span<View> operands);

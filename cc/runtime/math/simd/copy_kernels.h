@@ -42,6 +42,42 @@ __attribute__((flatten)) void TransposeSquare(Matrix to, Matrix from) {
   for (int i = 0; i < kLanes<T>; ++i) Values<T>::Store(to.At(i, 0), square.packet[i]);
 }
 
+// Transposes `Count` contiguous rows into, or out of, a dense matrix with `Count` columns. Returns
+// how many elements of each row it has done.
+template <class T, int Count, bool Splits>
+int64_t Interleave(Matrix planes, char* mixed, int64_t length) {
+  int64_t done = 0;
+  for (; done + kLanes<T> <= length; done += kLanes<T>, mixed += Count * kVectorBytes) {
+    // The compiler turns these loops into shuffles.
+    T apart[Count][kLanes<T>], together[kLanes<T> * Count];
+    if (Splits) __builtin_memcpy(together, mixed, sizeof together);
+    SLUICE_UNROLL
+    for (int i = 0; !Splits && i < Count; ++i)
+      __builtin_memcpy(apart[i], planes.At(i, done), kVectorBytes);
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      SLUICE_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        T &one = apart[i][lane], &other = together[lane * Count + i];
+        Splits ? one = other : other = one;
+      }
+    }
+    SLUICE_UNROLL
+    for (int i = 0; Splits && i < Count; ++i)
+      __builtin_memcpy(planes.At(i, done), apart[i], kVectorBytes);
+    if (!Splits) __builtin_memcpy(mixed, together, sizeof together);
+  }
+  return done;
+}
+
+template <class T, bool Splits>
+int64_t Interleave(Matrix planes, char* mixed, int64_t count, int64_t length) {
+  return count == 2   ? Interleave<T, 2, Splits>(planes, mixed, length)
+         : count == 3 ? Interleave<T, 3, Splits>(planes, mixed, length)
+         : count == 4 ? Interleave<T, 4, Splits>(planes, mixed, length)
+                      : 0;
+}
+
 template <class T>
 void CopyMatrix(Matrix to, Matrix from, int64_t rows, int64_t cols) {
   constexpr int kCount = kLanes<T>;
@@ -67,6 +103,17 @@ void CopyMatrix(Matrix to, Matrix from, int64_t rows, int64_t cols) {
         }
       }
       return;
+    }
+    if (to.step == sizeof(T) && from.stride == sizeof(T)) {
+      if (rows < cols && from.step == rows * sizeof(T)) {
+        const int64_t done = Interleave<T, true>(to, from.data, rows, cols);
+        return CopyElements<T>(to.From(0, done), from.From(0, done), rows, cols - done);
+      }
+      if (to.stride == cols * sizeof(T)) {
+        const int64_t done =
+            Interleave<T, false>({from.data, from.step, from.stride}, to.data, cols, rows);
+        return CopyElements<T>(to.From(done, 0), from.From(done, 0), rows - done, cols);
+      }
     }
   }
   CopyElements<T>(to, from, rows, cols);

@@ -1,6 +1,8 @@
 // Elementwise ops. Those without a kernel of their own follow TensorFlow's formulas, so that NaN
 // and infinity come out where they do there.
 
+#include <cmath>
+#include <cstdlib>
 #include <limits>
 
 #include "cc/runtime/math/steps/lowering.h"
@@ -39,21 +41,38 @@ void RequireOneShape(N n) {
   for (int i = 1; i < n.input_count(); ++i) Require(n.in(i).shape() == n.in(0).shape());
 }
 
-Lowering Power(const Node& node) {
-  const Value* constant = node.inputs[1]->constant;
-  double exponent = 0;
-  if (constant != nullptr && constant->rank() == 0) {
-    exponent =
-        constant->element_bytes() == 4 ? constant->scalar<float>() : constant->scalar<double>();
+View WholePower(N n, const View& x, int exponent) {
+  if (exponent == 1) return x;
+  const View even = Square(n, WholePower(n, x, exponent / 2));
+  return exponent % 2 == 0 ? even : Mul(n, even, x);
+}
+
+// Inverting first keeps every partial product between 1 and the result.
+View PowerByHalves(N n, int halves) {
+  View x = n.in(0);
+  const bool has_root = halves % 2 != 0;
+  if (has_root) {
+    // Pow takes -0 and minus infinity for positive, which a square root does not.
+    x = Select(n, n.Map(Op::kEqual, {x, n.Like(-kInfinity)}), n.Like(kInfinity),
+               Add(n, x, n.Like(0)));
   }
-  return [exponent](N n) {
-    const View& x = n.in(0);
-    n.out() = exponent == 1   ? x
-              : exponent == 2 ? Square(n, x)
-              : exponent == 3 ? Mul(n, Square(n, x), x)
-              : exponent == 4 ? Square(n, Square(n, x))
-                              : n.Map(Op::kPow, {x, n.in(1)});
-  };
+  const int whole = std::abs(halves) / 2;
+  const auto root = [&] { return n.Map(halves < 0 ? Op::kRsqrt : Op::kSqrt, {x}); };
+  if (whole == 0) return root();
+  const View power = WholePower(n, halves < 0 ? Div(n, n.Like(1), x) : x, whole);
+  return has_root ? Mul(n, power, root()) : power;
+}
+
+Lowering Power(const Node& node) {
+  const Value* exponent = node.inputs[1]->constant;
+  if (exponent != nullptr && exponent->rank() == 0) {
+    const double halves = 2 * (exponent->element_bytes() == 4 ? exponent->scalar<float>()
+                                                              : exponent->scalar<double>());
+    if (halves != 0 && std::abs(halves) <= 16 && halves == std::floor(halves)) {
+      return [halves](N n) { n.out() = PowerByHalves(n, halves); };
+    }
+  }
+  return [](N n) { n.out() = n.Map(Op::kPow, {n.in(0), n.in(1)}); };
 }
 
 // The first version of Select, whose condition is a scalar, a flag for each row, or of full shape.
