@@ -1,6 +1,7 @@
 #include "cc/runtime/math/team.h"
 
 #include <immintrin.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
@@ -10,6 +11,8 @@
 
 namespace sluice::math {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::microseconds kPatience(60);
 // Between looks at the clock, and offers of the core to other threads.
@@ -45,14 +48,36 @@ struct alignas(128) Lane {
 
 struct Team {
   Lane lanes[kMaxTeamSize];
+  Clock::time_point next_offer;
 };
 
 thread_local std::shared_ptr<Team> team;
 
+// Linux often queues a woken thread behind its waker, which it expects to sleep, and takes
+// milliseconds to move it to an idle core. So the caller offers its core for a moment, and a helper
+// that finds itself there moves away.
+void OfferCore() {
+  const Clock::time_point start = Clock::now();
+  if (start < team->next_offer) return;
+  std::this_thread::yield();
+  // If other work took the core, the machine is busy and offers must be rare.
+  const Clock::duration absence = Clock::now() - start;
+  if (absence > 5 * kPatience) team->next_offer = start + 50 * absence;
+}
+
+void LeaveCore(int core) {
+  cpu_set_t allowed;
+  if (sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 // Helpers run only their own parts: the caller is the one who takes up the slack.
 void Help(Lane& lane, int member) {
   const unsigned rounding = _mm_getcsr();
-  auto deadline = std::chrono::steady_clock::time_point::max();
+  auto deadline = Clock::time_point::max();
   for (int spins = 1;; ++spins) {
     if (lane.RunPart(member, member)) {
       deadline = deadline.max();
@@ -60,7 +85,7 @@ void Help(Lane& lane, int member) {
     } else if (spins < kSpins) {
       _mm_pause();
     } else {
-      const auto now = std::chrono::steady_clock::now();
+      const auto now = Clock::now();
       if (now > deadline) break;
       if (deadline == deadline.max()) deadline = now + kPatience;
       std::this_thread::yield();
@@ -80,6 +105,7 @@ bool IsTeamWaiting() {
 void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> work, Spawn spawn) {
   if (team == nullptr) team = std::make_shared<Team>();
   Lane* const lanes = team->lanes;
+  bool has_spawned = false;
   for (int member = 1; member < members; ++member) {
     Lane& lane = lanes[member];
     lane.job.emplace(Job{work, parts_each, _mm_getcsr()});
@@ -87,9 +113,14 @@ void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> wo
     lane.unclaimed.store(parts_each, std::memory_order_release);
     if (!lane.is_staffed.load(std::memory_order_acquire)) {
       lane.is_staffed.store(true, std::memory_order_relaxed);
-      spawn([kept = team, &lane, member] { Help(lane, member); });
+      spawn([kept = team, &lane, member, core = sched_getcpu()] {
+        LeaveCore(core);
+        Help(lane, member);
+      });
+      has_spawned = true;
     }
   }
+  if (has_spawned) OfferCore();
   for (int part = 0; part < parts_each; ++part) work(part, 0);
   for (int member = 1; member < members; ++member) {
     while (lanes[member].RunPart(member, 0)) {
