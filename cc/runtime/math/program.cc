@@ -45,6 +45,20 @@ void Program::Load(const Recipe& recipe, const Schedule& schedule, const Layout&
     }
   }
   Move(kLiterals, fixtures_.literals.data());
+  PlanTrial();
+}
+
+void Program::PlanTrial() {
+  // Longer passes gain from a team on any machine.
+  constexpr float kMaxPassNanoseconds = 12'000;
+  float work = 0, longest = 0;
+  for (size_t index = invariant_stages_; index < stages_.size(); ++index) {
+    if (stages_[index].members == 1) continue;
+    work += stages_[index].nanoseconds;
+    longest = std::max(longest, stages_[index].nanoseconds);
+  }
+  trial_.reset();
+  if (work > 0 && longest < kMaxPassNanoseconds) trial_.emplace(work);
 }
 
 int64_t Program::footprint() const {
@@ -71,23 +85,34 @@ void Program::RunPart(const Stage& stage, int part, int member) const {
   }
 }
 
-bool Program::RunStages(int begin, int end, Spawn spawn) {
-  Signals& signals = fixtures_.signals;
-  signals.backwards = !signals.backwards;
+inline void Program::RunStages(int begin, int end, bool shares, Spawn spawn) {
   for (int index = begin; index < end; ++index) {
     const Stage& stage = stages_[index];
     if (!stage.is_pass()) {
       const Call* const last = calls_.data() + stage.end;
       for (const Call* call = calls_.data() + stage.begin; call != last; ++call)
         call->kernel(*call);
-    } else if (stage.members == 1 || (stage.is_brief && !IsTeamWaiting())) {
+    } else if (stage.members == 1 || !shares || (stage.is_brief && !IsTeamWaiting())) {
       for (int part = 0; part < stage.members * stage.parts_each; ++part) RunPart(stage, part, 0);
     } else {
       const auto work = [this, &stage](int part, int member) { RunPart(stage, part, member); };
       RunAsTeam(stage.members, stage.parts_each, work, spawn);
     }
   }
-  return !std::exchange(signals.failed, false);
+}
+
+bool Program::Prepare(Spawn spawn) {
+  RunStages(0, invariant_stages_, true, spawn);
+  return !std::exchange(fixtures_.signals.failed, false);
+}
+
+bool Program::Run(Spawn spawn) {
+  fixtures_.signals.backwards = !fixtures_.signals.backwards;
+  const auto run = [&](bool shares) {
+    RunStages(invariant_stages_, stages_.size(), shares, spawn);
+  };
+  trial_ ? trial_->Run(run) : run(true);
+  return !std::exchange(fixtures_.signals.failed, false);
 }
 
 }  // namespace sluice::math

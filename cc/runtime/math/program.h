@@ -6,11 +6,13 @@
 #define SLUICE_CC_RUNTIME_MATH_PROGRAM_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "cc/runtime/math/layout.h"
 #include "cc/runtime/math/recipe.h"
 #include "cc/runtime/math/schedule.h"
+#include "cc/runtime/math/sharing_trial.h"
 #include "cc/runtime/math/team.h"
 
 namespace sluice::math {
@@ -39,8 +41,8 @@ class Program {
 
   // Computes what depends only on invariant inputs. Both return false on an index out of range or
   // a division by zero.
-  bool Prepare(Spawn spawn) { return RunStages(0, invariant_stages_, spawn); }
-  bool Run(Spawn spawn) { return RunStages(invariant_stages_, stages_.size(), spawn); }
+  bool Prepare(Spawn spawn);
+  bool Run(Spawn spawn);
 
  private:
   enum Base { kNull, kKept, kScratch, kLiterals, kAreas };
@@ -69,7 +71,8 @@ class Program {
       *pointers_[i].address = start + pointers_[i].offset;
   }
 
-  bool RunStages(int begin, int end, Spawn spawn);
+  void RunStages(int begin, int end, bool shares, Spawn spawn);
+  void PlanTrial();
   void RunPart(const Stage& stage, int part, int member) const;
 
   int64_t kept_bytes_ = 0, scratch_bytes_ = 0;
@@ -82,6 +85,7 @@ class Program {
   std::vector<char*> bases_;
   std::vector<int> first_pointers_;
   std::vector<Pointer> pointers_;
+  std::optional<SharingTrial> trial_;
   Fixtures fixtures_;
 };
 

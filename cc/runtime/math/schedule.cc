@@ -82,6 +82,7 @@ void Schedule::AddStage(const Recipe& recipe, int begin, int end, const Level* l
     const int64_t unit_bytes = std::max<int64_t>(level->bytes / units, 1);
     if (granule == 1 && unit_bytes < 256) granule = unit_bytes < 32 ? 64 : 16;
     const int64_t granules = DivideUp(units, granule);
+    stage.nanoseconds = nanoseconds;
     stage.is_brief = nanoseconds < 4 * kMemberNanoseconds;
     const bool is_shared = nanoseconds >= kBriefNanoseconds && level->bytes > kLargeBytes;
     stage.members = std::clamp<float>(

@@ -28,6 +28,7 @@ struct Stage {
   int parts_each = 1;
   // Too short to wake a thread for, but worth sharing with one that is waiting.
   bool is_brief = false;
+  float nanoseconds = 0;
 };
 
 // Whether each slice of the task keeps to its own equal share of the operand's buffer.
