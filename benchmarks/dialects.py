@@ -64,7 +64,7 @@ def jax_arrays() -> SimpleNamespace:
     import jax
     import jax.numpy as jnp
 
-    same_name = "abs equal exp eye int32 ones pad sin split tanh transpose zeros"
+    same_name = "abs equal exp eye int32 ones pad roll sin split sqrt tanh transpose zeros"
     return SimpleNamespace(
         **{name: getattr(jnp, name) for name in same_name.split()},
         argmax=lambda x, axis, dtype: jnp.argmax(x, axis).astype(dtype),

@@ -1,6 +1,13 @@
 """The benchmark's programs. Importing this package registers all of them in `CASES`."""
 
-from benchmarks.cases import branching, clients, recurrent, scientific, uncompilable  # noqa: F401
+from benchmarks.cases import (  # noqa: F401
+    branching,
+    clients,
+    recurrent,
+    scientific,
+    simulations,
+    uncompilable,
+)
 from benchmarks.cases.registry import CASES, Case, Program
 
 __all__ = ["CASES", "Case", "Program"]
