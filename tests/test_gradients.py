@@ -289,7 +289,7 @@ def test_other_dtypes(flow, dtype):
         return tape.gradient(y, x)
 
     found = function(slope)(tf.cast([1.0, 2.0, 0.5], dtype))
-    np.testing.assert_array_equal(np.array(found).astype(complex), [4.5, 2.75, 8.0])
+    np.testing.assert_array_equal(found.numpy().astype(complex), [4.5, 2.75, 8.0])
 
 
 @flows

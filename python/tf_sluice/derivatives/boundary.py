@@ -32,5 +32,9 @@ def pass_lists_densely(forward: tf.Graph) -> None:
 def _is_full_list(tensor: tf.Tensor) -> bool:
     """Stock loops push rows, and a dense tensor would not say how many they have pushed."""
     op = skip_identities(tensor).op
+    if tensor.dtype != tf.variant:
+        return False
+    if op.type in ("ZerosLike", "AddN"):
+        return _is_full_list(op.inputs[0])
     is_ours = op.type.startswith("Sluice") or op._gradient_function is Rules.gradient
-    return tensor.dtype == tf.variant and (is_ours or op.type in _FULL_LISTS)
+    return is_ours or op.type in _FULL_LISTS
