@@ -8,6 +8,7 @@ Sluice would take the stock pass's work away from it.
 
 import argparse
 import concurrent.futures
+import contextlib
 import itertools
 import multiprocessing
 import pathlib
@@ -210,7 +211,7 @@ def time_rnn(kind: str, batch: int, width: int, steps: int = 100) -> tuple[float
     with tempfile.TemporaryDirectory() as folder:
         model = sluice.load_legacy(tf.io.write_graph(graph, folder, "rnn.pb", False), "x", "y")
     data = np.random.default_rng(1).normal(size=[batch, steps, width]).astype(np.float32)
-    with v1.Session(graph=graph) as session:
+    with contextlib.closing(v1.Session(graph=graph)) as session:
         calls = [lambda: session.run(y, {x: data}), lambda: model(data).numpy()]
         np.testing.assert_allclose(calls[1](), calls[0](), atol=1e-4)
         original, loaded = (min(timeit.repeat(call, number=5, repeat=12)) / 5 for call in calls)
