@@ -241,6 +241,23 @@ def test_unknown_sizes(jit_compile):
         assert_same(batched(x[1:2]), one_by_one(reference, x[1:2]))
 
 
+@engines
+def test_per_example_gradients_of_slices_that_grow_with_the_counter(call):
+    def function(x):
+        step = lambda t, total: total + tf.reduce_sum(x[: t + 1] ** 2)
+        return repeat(tf.cast(x[3], tf.int32), step, doubles(0.0))
+
+    x = doubles([[1, 2, 3, 3], [1, 2, 3, 1], [1, 2, 3, 2]])
+    want = np.array([[6.0, 8, 6, 0], [2, 0, 0, 0], [4, 4, 0, 0]])
+    assert_same(call(rows(gradient(function)), x), want)
+
+
+def test_xla_refuses_a_size_for_each_row():
+    function = lambda k: sluice.cond(k > 0, lambda: tf.reduce_sum(tf.range(5)[:k]), lambda: k)
+    with pytest.raises(ValueError, match="size may differ from row to row"):
+        compiled(rows(function), tf.constant([2, 4]))
+
+
 def test_no_rows():
     function = tf.function(rows(lambda x: root(magnitude(x))), [tf.TensorSpec([None], tf.float64)])
     assert function(doubles([])).shape == [0]

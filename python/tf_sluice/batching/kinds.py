@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
 from tf_sluice.batching.lanes import Kind
-from tf_sluice.ir import functions, rows, static
+from tf_sluice.ir import functions, op_kinds, rows, static
 from tf_sluice.ir.block import Block, fixpoint, has_custom_gradient, skip_identities
 from tf_sluice.ir.constructs import CONSTRUCT_OPS, LOOP_OPS
 from tf_sluice.ir.counting import Counting
@@ -44,6 +44,14 @@ def acts_per_row(op: tf.Operation) -> bool:
         and op.type not in internals.pfor.passthrough_stateful_ops
         and not (not op.inputs and any(t.dtype == tf.resource for t in op.outputs))
     )
+
+
+def is_sized_per_row(op: tf.Operation, given: Sequence[Kind]) -> bool:
+    """Whether the size of the result of `op` follows a value that differs from row to row."""
+    first = op_kinds.SIZED_BY_VALUES.get(op.type)
+    if first is None or rows.row_read(op) is not None:
+        return False
+    return any(given[first:]) and not op.outputs[0].shape.is_fully_defined()
 
 
 def is_call(op: tf.Operation) -> bool:
@@ -148,12 +156,15 @@ def _plan_loop(op: tf.Operation, given: Sequence[Kind]) -> Plan:
         return _spread(operations, kinds.items())
 
     def find_key(kinds: TensorMap[Kind]) -> tf.Tensor | None:
-        if loop.options.for_xla or any(
-            w is None or w - {_SET} for c, w in writes.items() if _is_list(c.current)
-        ):
+        if any(w is None or w - {_SET} for c, w in writes.items() if _is_list(c.current)):
             return None
-        indices = (o.inputs[1] for o in operations if o.type == "TensorListGetItem")
-        steps = ((t, Counting(loop).progression(t)) for t in indices if kinds[t])
+        indices: Iterable[tf.Tensor] = ()
+        if any(is_sized_per_row(o, [kinds[t] for t in o.inputs]) for o in operations):
+            indices = (t for o in loop.body_operations() for t in o.outputs)
+        elif not loop.options.for_xla:  # XLA's lists are dense, so it reads any rows at once.
+            indices = (o.inputs[1] for o in operations if o.type == "TensorListGetItem")
+        counting = Counting(loop)
+        steps = ((t, counting.progression(t)) for t in indices if kinds[t])
         return next((t for t, progression in steps if progression and progression.step < 0), None)
 
     def grow(flags: frozenset) -> Iterable[tuple]:

@@ -160,7 +160,8 @@ class _MaskedLoop:
             state = self._iterate(lanes, state, None, None, lambda s: self._phase(lanes, s))
         else:
             step = lambda s: self._step(lanes, self._invariants, s)
-            limit = _static_limit(self._loop)
+            # Rows that wait their turn may take longer together than any does alone.
+            limit = _static_limit(self._loop) if self._plan.key is None else None
             state = self._iterate(lanes, state, limit, None, step)
         finals = TensorMap((c.current, value) for c, value in zip(self._carries, state.carries))
         for carry, result in zip(self._recorded, state.results):

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_sluice import stage
 from tf_sluice import tf_internals as internals
+from tf_sluice.batching import kinds
 from tf_sluice.batching.lanes import Lanes, Value
 from tf_sluice.ir import rows, static
 from tf_sluice.ir.builder import LoopBuilder
@@ -85,6 +86,12 @@ def _row_by_row(lanes: Lanes, op: tf.Operation, inputs: Sequence[Value]) -> list
         raise ValueError(
             f"vectorized_map cannot batch {op.name} ({op.type}), as each row would need its own "
             f"{lists[0].dtype.name} {lists[0].name}."
+        )
+    # XLA would give every row the size of one of them, and it cannot check that they agree.
+    if lanes.options.for_xla and kinds.is_sized_per_row(op, [value.kind for value in inputs]):
+        raise ValueError(
+            f"Under XLA, vectorized_map cannot batch {op.name} ({op.type}), whose size may differ "
+            "from row to row. Use a mask, or tf.slice with one size for all rows."
         )
     count, order = lanes.size, None
     if lanes.active is not None:
