@@ -51,7 +51,9 @@ def check(body, varying, fixed=(), slack=0.0):
         if wanted.dtype.kind == "f":
             limits = np.finfo(wanted.dtype)
             atol = slack * limits.eps + 4 * limits.tiny
-            np.testing.assert_allclose(value, wanted, 16 * limits.eps, atol, err_msg=str(label))
+            # Without FMA, Eigen's range reduction loses a few more digits near a zero.
+            rtol = (64 if label in ("Sin", "Cos", "Tan") else 16) * limits.eps
+            np.testing.assert_allclose(value, wanted, rtol, atol, err_msg=str(label))
         else:
             np.testing.assert_array_equal(value, wanted, err_msg=str(label))
 
