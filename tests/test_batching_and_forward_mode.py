@@ -136,6 +136,21 @@ def test_constructs_that_read_variables_can_feed_each_other(call):
     assert_same(call(rows(function), tf.constant([2, -1])), np.int32([7, 11]))
 
 
+@engines
+def test_arrays_of_unknown_shape_in_a_loop_that_reads_a_variable(call):
+    scale = tf.Variable(doubles(2.0))
+
+    def function(v):
+        def step(i, array):
+            scaled = lambda: array.write(i, v * tf.gather(scale[None], i * 0))
+            return sluice.cond(v[0] > 0, scaled, lambda: array.write(i, v))
+
+        return repeat(2, step, tf.TensorArray(tf.float64, 2).write(0, v)).stack()
+
+    x = doubles([[1, 2], [-1, 3]])
+    assert_same(call(rows(function), x), one_by_one(function, x))
+
+
 def test_each_row_draws_its_own_numbers():
     function = lambda k: repeat(k, lambda _, s: s + tf.random.uniform([]), 0.0)
     draws = traced(rows(function), tf.constant([2, 0, 2, 2])).numpy()

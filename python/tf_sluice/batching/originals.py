@@ -9,6 +9,7 @@ from collections.abc import Container
 
 import tensorflow as tf
 
+from tf_sluice import tf_internals as internals
 from tf_sluice.batching.item_types import ItemTypes
 from tf_sluice.ir import emit, graphs, rows
 from tf_sluice.ir.constructs import LOOP_OPS
@@ -82,6 +83,9 @@ def _silence(op: tf.Operation) -> None:
 
 def _nothing_like(tensor: tf.Tensor) -> tf.Tensor:
     if tensor.dtype == tf.variant:
-        return rows.lists.tensor_list_reserve([], 0, rows.item_dtype(tensor))
+        # The unused ops after it must still pass shape inference when the graph is parsed again.
+        entries = internals.handle_data_util.get_handle_data(tensor).shape_and_type
+        item = tf.TensorShape(entries[0].shape if entries else None)
+        return rows.lists.tensor_list_reserve(item, 0, rows.item_dtype(tensor))
     shape = [] if tensor.shape.rank is None else [size or 0 for size in tensor.shape]
     return tf.zeros(shape, tensor.dtype)
