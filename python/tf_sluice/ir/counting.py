@@ -180,9 +180,11 @@ def _sole_bound(margin: Progression) -> tf.Tensor | None:
 def _caps(margin: Progression) -> list[tf.Tensor]:
     """`a` and `b`, if the margin is that of `counter < minimum(a, b)`."""
     bound = _sole_bound(margin)
-    bound = None if bound is None else skip_identities(static.source_of(bound))
-    is_minimum = tf.is_symbolic_tensor(bound) and bound.op.type == "Minimum"
-    return list(bound.op.inputs) if is_minimum else []
+    if bound is None:
+        return []
+    source = skip_identities(static.source_of(bound))
+    is_minimum = tf.is_symbolic_tensor(source) and source.op.type == "Minimum"
+    return list(source.op.inputs) if is_minimum else []
 
 
 def _static_cap(margin: Progression) -> int | None:
