@@ -15,8 +15,9 @@ import tensorflow as tf
 from tf_sluice import batching, dialect
 from tf_sluice import tf_internals as internals
 from tf_sluice.derivatives import forward_calls, registration
-from tf_sluice.frontend import conditionals, loops
+from tf_sluice.frontend import conditionals, loops, sequences
 from tf_sluice.frontend.entry import options_for, public
+from tf_sluice.ir import graphs
 from tf_sluice.ir.constructs import CASE_OPS
 from tf_sluice.library import native
 
@@ -67,6 +68,36 @@ def _while_loop(
     return result if return_same_structure or len(leaves) != 1 else leaves[0]
 
 
+def _under_xla(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Stock's `scan` and `map_fn` keep their rows in lists, which XLA cannot pass to a gradient.
+
+    Elsewhere they are left to reach us through `while_loop`.
+    """
+
+    @public
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        is_for_xla = not args and not tf.executing_eagerly() and graphs.is_for_xla()
+        return ours(**kwargs) if is_for_xla else stock(*args, **kwargs)
+
+    return dispatch
+
+
+@public
+def _scan(fn: Any, elems: Any, initializer: Any = None, **rest: Any) -> Any:
+    options = _options(rest.get("name") or "scan")
+    reverse = rest.get("reverse", False)
+    result = sequences.accumulate(fn, elems, initializer, options, reverse=reverse, keep_all=True)
+    return result if rest.get("back_prop", True) else loops.without_gradient(result)
+
+
+@public
+def _map_fn(fn: Any, elems: Any, **rest: Any) -> Any:
+    signature = rest.get("fn_output_signature")
+    signature = rest.get("dtype") if signature is None else signature
+    result = sequences.map_rows(fn, elems, signature, _options(rest.get("name") or "map"))
+    return result if rest.get("back_prop", True) else loops.without_gradient(result)
+
+
 def _gradient(recorded: Any, *gradients: Any) -> list[Any]:
     """The gradient of an op that stock TensorFlow traced or loaded."""
     op = recorded.outputs[0].op  # A tape passes a stand-in for the op.
@@ -102,6 +133,10 @@ def _patch_tensorflow(undo: contextlib.ExitStack) -> None:
     set_attribute(internals.cond_v2, "cond_v2", _cond)
     set_attribute(internals.cond_v2, "indexed_case", _indexed_case)
     set_attribute(internals.while_v2, "while_loop", _while_loop)
+    set_attribute(
+        internals.functional_ops, "scan", _under_xla(_scan, internals.functional_ops.scan)
+    )
+    set_attribute(internals.map_fn, "map_fn", _under_xla(_map_fn, internals.map_fn.map_fn))
     set_attribute(internals.context.FunctionCallOptions, "as_attrs", _call_attrs)
     for op_type in dialect.SLUICE_NAMES:
         set_entry(internals.ops.gradient_registry._registry[op_type], "type", _gradient)

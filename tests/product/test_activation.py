@@ -11,7 +11,7 @@ import tf_sluice as sluice
 from product.kernels import observe
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import cond_v2, while_v2
+from tensorflow.python.ops import cond_v2, functional_ops, map_fn, while_v2
 from tensorflow.python.ops.parallel_for import pfor
 from tf_sluice import dialect
 from tf_sluice.library import native
@@ -26,7 +26,7 @@ def leave_disabled():
 
 def tensorflow_state():
     gradients = {op: ops.gradient_registry.lookup(op) for op in dialect.SLUICE_NAMES}
-    owners = (cond_v2, while_v2, context.FunctionCallOptions)
+    owners = (cond_v2, while_v2, functional_ops, map_fn, context.FunctionCallOptions)
     converters = dict(pfor._pfor_converter_registry)
     return native.is_enabled(), gradients, converters, [dict(vars(owner)) for owner in owners]
 
@@ -162,6 +162,18 @@ def test_values_and_gradients_are_those_of_eager_tensorflow(program):
             tf.concat([tf.reshape(t, [-1]) for t in expected], 0),
             rtol=1e-6,
         )
+
+
+def test_compiled_scans_and_maps_differentiate_from_outside_and_in_a_branch():
+    def product_of_squares(x):
+        return tf.scan(tf.multiply, tf.map_fn(lambda e: e * e, x))[-1]
+
+    branching = lambda x: tf.cond(x[0] > 0, lambda: product_of_squares(x), lambda: x[1])
+    x = tf.constant([1.0, 2.0, 3.0])
+    with sluice.enable():
+        outside = gradient(tf.function(product_of_squares, jit_compile=True))(x)
+        inside = tf.function(gradient(branching), jit_compile=True)(x)
+    np.testing.assert_allclose([outside, inside], [[72, 36, 24]] * 2, rtol=1e-6)
 
 
 def facts_of(report, kind):
