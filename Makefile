@@ -12,6 +12,10 @@ test: .venv/has-test
 
 bench: .venv/has-bench
 	$(VENV) -m benchmarks $(ARGS)
+ifndef ARGS
+	$(VENV) -m benchmarks.checkpoints
+	$(VENV) -m benchmarks.functionalize
+endif
 
 lint: .venv/has-lint
 	$(VENV) -m ruff check

@@ -29,9 +29,9 @@ def to_stock(x: Any) -> Any:
     """
     if isinstance(x, tf.Graph):
         return to_stock(x.as_graph_def())
-    if isinstance(x, GraphDef):
+    if isinstance(x, tf.compat.v1.GraphDef):
         return _stock_graph_def(x)
-    if isinstance(x, MetaGraphDef):
+    if isinstance(x, tf.compat.v1.MetaGraphDef):
         return _stock_meta_graph(x)
     if isinstance(x, ConcreteFunction):
         return _stock_function(x)
