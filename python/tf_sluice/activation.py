@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_sluice import batching, dialect
 from tf_sluice import tf_internals as internals
-from tf_sluice.derivatives import forward_calls, registration
+from tf_sluice.derivatives import accumulators, forward_calls, registration
 from tf_sluice.frontend import conditionals, loops, sequences
 from tf_sluice.frontend.entry import options_for, public
 from tf_sluice.ir import graphs
@@ -175,7 +175,9 @@ class _Switch:
 
 
 _switch = _Switch()
-# This one patch stays in place, and acts only on functions that hold Sluice's loops.
+# Forward mode needs these two with or without `enable`. The first differs from TensorFlow's rule
+# only inside Sluice's bodies and where that raises, the second only for functions with our loops.
+internals.pywrap_tfe.TFE_Py_RegisterJVPFunction(accumulators.plain_op_tangents)
 _Function = internals.concrete_function.ConcreteFunction
 _Function._call_flat = forward_calls.with_forward_mode(_Function._call_flat)
 

@@ -112,7 +112,6 @@ def is_filler(gradient: Any) -> bool:
     return ("imperative_grad", "zeros_like") in itertools.pairwise(callers)
 
 
-internals.pywrap_tfe.TFE_Py_RegisterJVPFunction(accumulators.plain_op_tangents)
 Rules.record = _record
 Rules.gradient = graph_gradient
 for _op_type in sorted(CONSTRUCT_OPS):
