@@ -8,7 +8,6 @@ Engines:
 """
 
 import argparse
-import concurrent.futures
 import gc
 import importlib.metadata
 import multiprocessing
@@ -59,15 +58,17 @@ def describe_machine() -> str:
 
 def add_peak_memory(cases: list[Case], results: list[Result]) -> None:
     """Measures all but the smallest sizes, whose peaks are lost in the noise."""
-    os.environ["TF_USE_SYSTEM_ALLOC"] = "1"
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-        process.submit(measure.peak_memory, cases[0].name, "stock").result()  # Starts the runtime.
-        for case, result in zip(cases, results):
-            for name in ("stock", "steps", result.default_engine):
-                if not case.is_smallest and result.seconds(name):
-                    peak = process.submit(measure.peak_memory, case.name, name).result()
-                    result.engines[name].peak_bytes = peak
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.measure"])
+    jobs = [
+        (result, name)
+        for case, result in zip(cases, results)
+        for name in ("stock", "steps", result.default_engine)
+        if not case.is_smallest and result.seconds(name)
+    ]
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        for result, name in jobs:
+            result.engines[name].peak_bytes = pool.apply(measure.peak_memory, (result.name, name))
 
 
 def main() -> int:

@@ -111,10 +111,12 @@ def _status_bytes(field: str) -> int:
 def peak_memory(case_name: str, engine: str) -> int:
     """How far resident memory rises over tracing and the first two calls, in bytes.
 
-    Run this in a process started with TF_USE_SYSTEM_ALLOC=1. TensorFlow's pooling allocator
-    would otherwise serve one case from what an earlier one left.
+    Run this in a new process. Allocators would otherwise serve it from what was left before.
     """
-    call = _prepare(next(case for case in CASES if case.name == case_name), engine)
+    cases = {case.name: case for case in CASES}
+    with ENGINES[engine].scope():
+        _prepare(cases["gradient/pendulums/2"], engine)()  # Starts the runtime.
+    call = _prepare(cases[case_name], engine)
     with ENGINES[engine].scope():
         return memory_rise(lambda: (call(), call()))
 
