@@ -268,6 +268,17 @@ def test_growing_array_without_a_bound_raises(count, index, reason):
         compiled(program)(X)
 
 
+@pytest.mark.parametrize("index", [1, 3, 6])
+def test_growing_array_takes_a_later_write_anywhere(index):
+    def program(k):
+        array = tf.TensorArray(tf.int32, 0, dynamic_size=True)
+        return repeat(PLAIN, 3, lambda i, a: a.write(i, i + 1), array).write(k, 9).stack()
+
+    want = np.pad([1, 2, 3], (0, max(0, index - 2)))
+    want[index] = 9
+    np.testing.assert_array_equal(tf.function(program, jit_compile=True)(tf.constant(index)), want)
+
+
 def test_run_time_bound_is_not_compiled_in():
     def power(x, count):
         step = lambda i, y: y * x

@@ -96,7 +96,7 @@ def _declare_rows(carry: Carry, array: tf.TensorArray) -> Carry:
 
 
 def keep_growing(result: Any) -> Any:
-    """Lets the arrays that a loop returned take further writes at their end."""
+    """Lets the arrays that a loop returned take further writes."""
     for array in tf.nest.flatten(result):
         if isinstance(array, tf.TensorArray) and (roomy := _roomy_of(array.flow)):
             array._implementation.write = _appender(array, roomy)
@@ -111,7 +111,11 @@ def _appender(array: tf.TensorArray, roomy: _Roomy) -> Any:
             return write(index, value, name)
         index, value = tf.cast(index, tf.int32), tf.convert_to_tensor(value, array.dtype)
         capacity = bounds.maximum(roomy.capacity, static.integer_of(index) or 0) + 1
-        items = rows.lists.tensor_list_set_item(roomy.enlarged(capacity), index, value, name=name)
+        # An index known only at run time may lie further out. The kernel then makes room or raises.
+        is_at_end = index.op.type == "TensorListLength" and _roomy_of(index.op.inputs[0]) is roomy
+        may_grow = not is_at_end and static.integer_of(index) is None
+        items = roomy.enlarged(capacity)
+        items = rows.lists.tensor_list_set_item(items, index, value, may_grow, name)
         flow = _Roomy(items, tf.maximum(roomy.length, index + 1), capacity).trimmed()
         return keep_growing(internals.tensor_array_ops.build_ta_with_new_flow(array, flow))
 
