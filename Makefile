@@ -20,7 +20,7 @@ endif
 lint: .venv/has-lint
 	$(VENV) -m ruff check
 	$(VENV) -m ruff format --check
-	$(VENV) -m mypy python/tf_sluice
+	$(VENV) -m mypy python/tf_sluice python/tf_sluice_command.py
 	find cc -name '*.cc' -o -name '*.h' | xargs .venv/bin/clang-format --dry-run --Werror
 	$(VENV) -m tools.pinned buildifier -mode=check -r .
 

@@ -92,9 +92,7 @@ def case(
     branches += [] if default is None else [default]
     check_callable(**{f"branch {k}": fn for k, fn in enumerate(branches)})
     with tf.name_scope(options.name):
-        index = tf.constant(len(predicates))
-        for k in reversed(range(len(predicates))):
-            index = tf.where(predicates[k], k, index)
+        index = _first_true(predicates)
         checks = []
         if exclusive:
             holding = tf.add_n([tf.cast(p, tf.int32) for p in predicates])
@@ -107,6 +105,16 @@ def case(
         result = choose_by_index(index, branches, options)
     is_singleton = isinstance(result, (list, tuple)) and len(result) == 1
     return result[0] if is_singleton and not strict and tf.executing_eagerly() else result
+
+
+def _first_true(predicates: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The position of the first predicate that holds, or their number if none does."""
+    if tf.executing_eagerly():
+        return tf.constant(next((k for k, p in enumerate(predicates) if p), len(predicates)))
+    index = tf.constant(len(predicates))
+    for k in reversed(range(len(predicates))):
+        index = tf.where(predicates[k], k, index)
+    return index
 
 
 def choose(pred: Any, true_fn: Thunk, false_fn: Thunk, options: Options) -> Any:
