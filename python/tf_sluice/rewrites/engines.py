@@ -30,7 +30,7 @@ class Engine:
 
 STEP_LIST = Engine(
     budget=2 << 20,
-    most_batched_rows=4,
+    most_batched_rows=2,
     fewest_batched_elements=4096,
     fewest_split_rows=0,
     sink_factor=5,
