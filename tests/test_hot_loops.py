@@ -349,11 +349,14 @@ assert trips == [0]
 native.set_compile_at_once(False)
 disable_op_determinism()
 
-# The first job only prepares the loop's functions, and the second compiles.
-for _ in range(2):
-    time.sleep(0.2)
-    while not native.is_compiling():
-        loop(tf.constant(300))
+# The first job only prepares the loop's functions, and is brief. The second compiles.
+deadline = time.monotonic() + 20
+while time.monotonic() < deadline:
+    loop(tf.constant(300))
+    if native.is_compiling():
+        time.sleep(0.1)
+        if native.is_compiling():
+            break
 """
 
 

@@ -12,9 +12,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("set_enabled", &sluice::SetEnabled);
   module.def("is_compiling", &sluice::jit::IsCompilingInBackground);
   module.def("set_compile_at_once", &sluice::jit::SetCompileAtOnce);
-  // Before the C++ statics that the compiler uses are destroyed.
+  // Before the C++ statics that the compiler uses are destroyed. The compiler takes the GIL to read
+  // the stack traces of ops, so the wait for it must not hold that.
   pybind11::module_::import("atexit").attr("register")(
-      pybind11::cpp_function(&sluice::jit::StopBackgroundCompilation));
+      pybind11::cpp_function(&sluice::jit::StopBackgroundCompilation,
+                             pybind11::call_guard<pybind11::gil_scoped_release>()));
   sluice::BindFunctionalize(module);
   sluice::BindGraphEdits(module);
   sluice::BindRuntime(module);
