@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_sluice as sluice
+from runtime_support import recording
 from tf_sluice.library import native
 
 raw = tf.raw_ops
@@ -29,11 +30,12 @@ def at_once():
 def compiled_trips():
     """Yields a list that, after the block, holds how many iterations ran as compiled code."""
     count = []
-    native.start_recording()
+    records = []
     try:
-        yield count
+        with recording() as records:
+            yield count
     finally:
-        count.append(sum(record["compiled_trips"] for record in native.stop_recording()))
+        count.append(sum(record["compiled_trips"] for record in records))
 
 
 def repeat(count, step, state, **options):
