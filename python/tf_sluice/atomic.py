@@ -3,19 +3,25 @@
 import contextlib
 import os
 import pathlib
-import tempfile
+import subprocess
+import uuid
 from collections.abc import Iterator
 
 _SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 _SAVED_MODEL_EXTRAS = {"fingerprint.pb", "variables", "assets", "assets.extra", "debug"}
+# Waits for a line or for the writer's death. Then puts back an old target that has no successor.
+_CLEAN_UP = """read line
+if [ -e "$1/old" ] && [ ! -e "$2" ]; then mv -- "$1/old" "$2" || exit; fi
+rm -rf -- "$1"
+"""
 
 
 @contextlib.contextmanager
 def replacing(target: pathlib.Path) -> Iterator[pathlib.Path]:
     """Yields a path to write to, which becomes `target` if the block ends without an error."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".sluice-", dir=target.parent) as scratch:
-        draft = pathlib.Path(scratch, "new")
+    with _scratch_beside(target) as scratch:
+        draft = scratch / "new"
         yield draft
         for path in [draft, *draft.rglob("*")]:
             if path.is_symlink():
@@ -27,8 +33,25 @@ def replacing(target: pathlib.Path) -> Iterator[pathlib.Path]:
             finally:
                 os.close(descriptor)
         if draft.is_dir() and target.is_dir():
-            target.rename(pathlib.Path(scratch, "old"))
+            target.rename(scratch / "old")
         draft.replace(target)
+
+
+@contextlib.contextmanager
+def _scratch_beside(target: pathlib.Path) -> Iterator[pathlib.Path]:
+    """A directory that another process removes, so that it goes even if this one is killed."""
+    scratch = target.with_name(f".sluice-{uuid.uuid4().hex}")
+    cleaner = subprocess.Popen(
+        ["/bin/sh", "-c", _CLEAN_UP, "sluice", scratch, target],
+        stdin=subprocess.PIPE,
+        env={"PATH": os.defpath},
+        start_new_session=True,
+    )
+    try:
+        scratch.mkdir(mode=0o700)
+        yield scratch
+    finally:
+        cleaner.communicate(b"\n")
 
 
 def check_room_for_saved_model(target: pathlib.Path) -> None:

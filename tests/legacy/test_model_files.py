@@ -2,8 +2,8 @@
 
 import codecs
 import os
+import pathlib
 import resource
-import signal
 import subprocess
 import sys
 
@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 import tf_sluice as sluice
 from legacy.v1_graphs import Cell, build, ops_in, repeat, v1, v1_graph
+from tf_sluice import atomic
 from tf_sluice.cli import main as cli
 from tf_sluice.legacy import model_files
 
@@ -345,16 +346,26 @@ def test_a_full_disk_leaves_nothing(models, tmp_path, sluice_command, kind):
     assert not os.listdir(tmp_path)
 
 
-def test_a_killed_conversion_leaves_the_old_output(models, tmp_path):
+@pytest.mark.parametrize(("kill", "status"), [("SIGTERM", 143), ("SIGKILL", -9)])
+def test_a_killed_conversion_leaves_the_old_output(models, tmp_path, kill, status):
     (tmp_path / "out.pb").write_text("old")
-    script = """
+    script = f"""
 import os, runpy, signal
-os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGTERM)
+os.fsync = lambda descriptor: os.kill(os.getpid(), signal.{kill})
 runpy.run_module("tf_sluice", run_name="__main__")
 """
     arguments = ["functionalize", models / "frozen.pb", "-o", tmp_path / "out.pb"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    finished = subprocess.run([sys.executable, "-c", script, *arguments], env=environment)
-    assert finished.returncode == 128 + signal.SIGTERM
+    # Reading the output to its end also waits for the process that cleans up.
+    command = [sys.executable, "-c", script, *arguments]
+    assert subprocess.run(command, env=environment, capture_output=True).returncode == status
     assert os.listdir(tmp_path) == ["out.pb"]
     assert (tmp_path / "out.pb").read_text() == "old"
+
+
+def test_an_old_model_is_put_back_if_the_new_one_cannot_take_its_place(tmp_path, monkeypatch):
+    (tmp_path / "model/old").mkdir(parents=True)
+    monkeypatch.setattr(pathlib.Path, "replace", lambda *_: os.rmdir(tmp_path / "absent"))
+    with pytest.raises(FileNotFoundError), atomic.replacing(tmp_path / "model") as draft:
+        draft.mkdir()
+    assert list(tmp_path.rglob("*")) == [tmp_path / "model", tmp_path / "model/old"]
