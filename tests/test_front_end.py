@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_sluice as sluice
 from support import assert_same, compiled, eagerly, in_session, nodes_of, traced
+from tf_sluice.ir import counting
 
 Pair = collections.namedtuple("Pair", "left right")
 X = np.arange(1.0, 13.0, dtype=np.float32).reshape(4, 3) / 4
@@ -388,3 +389,12 @@ def test_iteration_mismatch_lists_every_leaf():
 def test_bad_arguments_name_the_cause(call, mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(mistake)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 1000, 10**9 + 7, 2**40])
+def test_trip_counts_are_exact(stride):
+    most = min((2**31 - 1) * stride, 2**63 - 1)
+    multiples = np.random.default_rng(0).integers(1, most // stride, 2000) * stride
+    distances = np.concatenate([multiples - 1, multiples, multiples + 1, [0, 1, most]])
+    found = counting._divided_up(tf.constant(distances), stride)
+    np.testing.assert_array_equal(found, -(-distances // stride))

@@ -134,6 +134,23 @@ def test_a_loop_of_unknown_length_converts_to_tflite():
     np.testing.assert_allclose(run(xs=xs)["output_0"], tf.scan(step, xs), atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
+def test_a_counter_with_a_stride_converts_to_tflite():
+    model = Recurrent(tf)
+
+    def strided(xs):
+        body = lambda i, h: (i + 3, tf.tanh(xs[i] @ model.kernel + h))
+        return tf.while_loop(lambda i, _: i < tf.shape(xs)[0], body, (1, xs[0]))[1]
+
+    with sluice.enable():
+        concrete = tf.function(strided).get_concrete_function(tf.TensorSpec([None, 1, 3]))
+    converted = tf.lite.TFLiteConverter.from_concrete_functions([concrete], model).convert()
+    run = tf.lite.Interpreter(model_content=converted).get_signature_runner()
+    for length in (1, 7, 8):
+        xs = np.tile(XS[:, None], [9, 1, 1])[:length]
+        np.testing.assert_allclose(run(xs=xs)["output_0"], strided(tf.constant(xs)), atol=1e-4)
+
+
 def test_graph_def_is_copied_and_runs_in_a_session():
     with tf.Graph().as_default() as graph:
         x = tf.compat.v1.placeholder(tf.float32, [3], name="x")

@@ -12,6 +12,7 @@ from tf_sluice.ir.constructs import Carry, Loop
 from tf_sluice.ir.tensor_map import TensorMap
 
 _INT32_MAX = int(np.iinfo(np.int32).max)
+_INT64_MAX = int(np.iinfo(np.int64).max)
 _SIGNS = {"Add": 1, "AddV2": 1, "Sub": -1}
 # For each comparison of a and b: the sign of b - a while it holds, and whether a == b counts.
 _COMPARISONS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (-1, 0), "GreaterEqual": (-1, 1)}
@@ -163,12 +164,22 @@ def _least(margins: list[Progression]) -> tf.Tensor:
     for margin in margins:
         bound = _sole_bound(margin)
         if bound is None or bound.dtype != tf.int32:
-            steps = margin.start(tf.int64)
-            if margin.step != -1:  # TFLite cannot divide int64, so the usual case does without.
-                steps = -(steps // margin.step)
-            bound = tf.cast(tf.clip_by_value(steps, 0, _INT32_MAX), tf.int32)
+            longest = min(_INT32_MAX * -margin.step, _INT64_MAX)
+            distance = tf.clip_by_value(margin.start(tf.int64), 0, longest)
+            bound = tf.cast(_divided_up(distance, -margin.step), tf.int32)
         count = bound if count is None else tf.minimum(count, bound)
     return tf.maximum(count, 0)
+
+
+def _divided_up(distance: tf.Tensor, stride: int) -> tf.Tensor:
+    """The exact ceiling of a quotient below 2**31. TFLite can divide neither int64 nor float64."""
+    if stride == 1:
+        return distance
+    roughly = lambda rest: tf.cast(tf.cast(rest, tf.float32) * (1 / stride), tf.int64)
+    quotient = roughly(distance)
+    quotient += roughly(distance - quotient * stride)
+    rest = distance - quotient * stride
+    return quotient - 1 + sum(tf.cast(rest > edge, tf.int64) for edge in (-stride, 0, stride))
 
 
 def _sole_bound(margin: Progression) -> tf.Tensor | None:
