@@ -108,6 +108,11 @@ def run(graph_def, fetches, feeds=FEEDS):
     return results
 
 
+def wrapped(graph_def, inputs, outputs):
+    whole = v1.wrap_function(lambda: tf.import_graph_def(graph_def, name=""), [])
+    return whole.prune(inputs, outputs)
+
+
 def unlowered(graph_def):
     """A copy that runs on TensorFlow's If and While kernels, and not as Switch and Merge again."""
     result = dialect.to_stock(graph_def)
