@@ -173,3 +173,12 @@ def test_wraps_an_op_only_for_higher_order_tapes():
 
     assert traced(program, tf.constant(2.0)) == 12
     assert wrapped == [False, True]
+
+
+def test_a_loop_without_a_counter_is_batched():
+    specs = [tf.TensorSpec([])]
+    is_small = tf.function(lambda x: x < 10).get_concrete_function(*specs)
+    double = tf.function(lambda x: [2 * x]).get_concrete_function(*specs)
+    grow = lambda x: sluice.functional.While([x], is_small, double)[0]
+    found = tf.function(lambda xs: tf.vectorized_map(grow, xs))(tf.constant([1.0, 3.0, 11.0]))
+    assert found.numpy().tolist() == [16, 12, 11]

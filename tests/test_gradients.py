@@ -7,21 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_sluice as sluice
-from gradient_programs import (
-    POINT,
-    PROGRAMS,
-    WAYS,
-    at_run_time,
-    compiled,
-    double,
-    expected,
-    flow_with,
-    gradient,
-    reloaded,
-    repeat,
-    symbolic_gradient,
-    traced,
-)
+from gradient_programs import POINT, PROGRAMS, at_run_time, double, expected, repeat
+from gradient_ways import WAYS, compiled, flow_with, gradient, reloaded, symbolic_gradient, traced
 from support import assert_same, nodes_of
 
 v1 = tf.compat.v1
@@ -44,10 +31,7 @@ def cases():
         yield name, "tape_inside", 2, 1
         yield name, next(graph_ways), None, program.highest_order
         if program.compiles:
-            way = next(xla_ways)
-            # A gradient that was saved without XLA in mind has lists that cannot be compiled.
-            way = "xla_tape_inside" if name == "gradient_descent_inside" else way
-            yield name, way, (None, None, 3)[index % 3], 1
+            yield name, next(xla_ways), (None, None, 3)[index % 3], 1
 
 
 @pytest.mark.parametrize(("name", "way", "checkpoints", "order"), list(cases()))
@@ -74,10 +58,34 @@ def test_program(name, way, checkpoints, order):
         ("string_carry", "tape_outside", 2, 1),
         ("growing_array_filters", "xla_tape_outside", 3, 1),
         ("stock_outside", "xla_unknown_size", None, 1),
+        ("ignored_results_are_nan", "tape_outside", None, 2),
+        ("ignored_results_are_nan", "tape_outside", 2, 2),
+        ("gradient_descent_inside", "xla_reloaded", None, 1),
     ],
 )
 def test_higher_orders_and_rare_combinations(name, way, checkpoints, order):
     test_program(name, way, checkpoints, order)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"), [("loops_in_branches", traced), ("nested_maps", compiled)]
+)
+def test_a_saved_gradient_is_differentiated_again(name, call):
+    saved = reloaded(traced(gradient(PROGRAMS[name].build(PLAIN))))
+    assert_same(call(gradient(saved))(X), expected(name, 2), 1e-7)
+
+
+@flows
+def test_a_tape_outside_follows_nothing_that_only_decides_or_is_stopped(flow):
+    def program(flow):
+        def step(i, state):
+            y, edge = state
+            y = tf.where(edge < 1, tf.sin(y) * (1 + tf.stop_gradient(edge)), y)
+            return y, tf.sqrt(y - y)
+
+        return lambda x: repeat(flow, 3, step, (x, x))[0]
+
+    assert_same(gradient(gradient(traced(program(flow))))(X), gradient(gradient(program(tf)))(X))
 
 
 @pytest.mark.parametrize("name", ["until_convergence", "scans", "growing_array_filters"])
@@ -227,26 +235,40 @@ def test_side_effects_happen_once(flow):
     assert_same(found, gradient(gradient(lambda x: repeat(tf, 6, with_python_loops, x)))(X))
 
 
-def test_unbounded_compiled_loop_draws_random_numbers_once():
-    def both():
-        with tf.GradientTape() as tape:
-            tape.watch(X)
-            step = lambda i, y: (
-                tf.nn.dropout(y, 0.01) * tf.exp(tf.random.normal([3], dtype=y.dtype))
-            )
-            y = repeat(PLAIN, at_run_time(7, tf.random.uniform([1])), step, X)
-        return y, tape.gradient(y, X)
+def value_and_slope(step, count):
+    with tf.GradientTape() as tape:
+        tape.watch(X)
+        y = repeat(PLAIN, count, step, X)
+    return y, tape.gradient(y, X)
 
-    run = function(both, jit_compile=True)
-    y, slope = run()
+
+def test_unbounded_compiled_loop_draws_random_numbers_once():
+    def step(i, y):
+        noisy = lambda j, z: z * tf.exp(tf.random.normal([3], dtype=y.dtype))
+        y = tf.nn.dropout(y, 0.01)
+        return sluice.cond(i > 1, lambda: repeat(PLAIN, 2, noisy, y), lambda: y)
+
+    run = function(lambda count: value_and_slope(step, count), jit_compile=True)
+    y, slope = run(tf.constant(7))
     assert_same(slope * X, y, 1e-12)
-    assert not np.array_equal(y, run()[0])
+    assert not np.array_equal(y, run(tf.constant(7))[0])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "state"), [("philox", [-900, 5, 7]), ("threefry", [-900, 5])]
+)
+def test_unbounded_compiled_loop_replays_a_generator(algorithm, state):
+    """The low word of the counter wraps around in the second iteration."""
+    generator = tf.random.Generator.from_state(state, algorithm)
+    step = lambda i, y: y * generator.uniform([3], 1, 2, tf.float64)
+    y, slope = function(lambda count: value_and_slope(step, count), True)(tf.constant(4))
+    assert_same(slope * X, y, 1e-12)
+    assert generator.state[0] == -900 + 4 * 3 * 256
 
 
 def test_unbounded_compiled_loop_refuses_what_it_cannot_repeat():
-    generator = tf.random.Generator.from_seed(1)
-    step = lambda i, y: y * generator.uniform([], dtype=tf.float64)
-    with pytest.raises(ValueError, match=r"RngReadAndSkip.*maximum_iterations"):
+    step = lambda i, y: y * tf.random.shuffle(tf.stop_gradient(y))
+    with pytest.raises(ValueError, match=r"RandomShuffle.*maximum_iterations"):
         compiled(gradient(lambda x: repeat(PLAIN, at_run_time(3, x), step, x)))(X)
 
 

@@ -248,3 +248,21 @@ def test_a_deep_nest_prints_whole_and_is_drawn_in_part():
         region = Region("loop", "loop", children=[region])
     assert len(str(region).splitlines()) == 2001
     assert drawn_text(region)[-1] == "… and 1976 more"
+
+
+def test_stock_gradients_of_nested_loops_are_batched_with_a_trip_count_for_each_row():
+    def repeat(step, y):
+        count = tf.cast(tf.abs(y) * 17, tf.int32) % 4
+        return tf.while_loop(lambda i, _: i < count, lambda i, z: (i + 1, step(z)), (0, y))[1]
+
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = repeat(lambda y: repeat(lambda z: tf.sin(z * x) + 0.3, y) * 1.1, x)
+        return tape.gradient(y, x)
+
+    points = tf.linspace(-1.3, 1.9, 7)
+    traced_by_stock = tf.function(slope).get_concrete_function(points[0])
+    with sluice.enable():
+        found = tf.function(lambda: tf.vectorized_map(traced_by_stock, points))()
+    np.testing.assert_allclose(found, [slope(x) for x in points], rtol=1e-4)

@@ -25,6 +25,7 @@ class ItemType:
     dtype: tf.DType
     shape: tf.TensorShape
     inner: "ItemType | None" = None  # If the items are lists.
+    is_stack: bool = False  # Whether those lists are popped. See `lists.flipped`.
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,6 +35,7 @@ class _Family:
     parent: "_Family | None" = None
     dtype: tf.DType | None = None
     items: "_Family | None" = None
+    is_popped: bool = False
 
     def root(self) -> "_Family":
         family = self
@@ -47,6 +49,7 @@ class _Family:
         if own is other:
             return
         other.parent, own.dtype = own, own.dtype or other.dtype
+        own.is_popped |= other.is_popped
         if own.items and other.items:
             own.items.join(other.items)
         own.items = own.items or other.items
@@ -64,6 +67,10 @@ class ItemTypes:
             return declared
         return self._type_of(self._families.get(id(items)), items)
 
+    def is_stack(self, item: tf.Tensor) -> bool:
+        family = self._families.get(id(item)) if item.dtype == tf.variant else None
+        return family is not None and family.root().is_popped
+
     def remember(self) -> None:
         """Looks at the functions now, as they are about to change."""
         _ = self._families
@@ -76,7 +83,8 @@ class ItemTypes:
                 "whose items have a known type."
             )
         inner = self._type_of(family.items, items) if family.dtype == tf.variant else None
-        return ItemType(family.dtype, tf.TensorShape(None), inner)
+        is_stack = family.items is not None and family.items.root().is_popped
+        return ItemType(family.dtype, tf.TensorShape(None), inner, is_stack)
 
     @functools.cached_property
     def _families(self) -> dict[int, _Family]:
@@ -107,7 +115,8 @@ class ItemTypes:
                     item = _ITEM_OF[op.type](op)
                     lists = [t for t in lists if t is not item]
                     inner = family_of(item) if item.dtype == tf.variant else None
-                    family_of(lists[0]).join(_Family(dtype=item.dtype, items=inner))
+                    pops = op.type == "TensorListPopBack"
+                    family_of(lists[0]).join(_Family(None, item.dtype, inner, pops))
                 pairs += ((lists[0], t) for t in lists)
             for first, second in pairs:
                 if first.dtype == second.dtype == tf.variant:

@@ -45,11 +45,30 @@ def _from_tensor(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) 
 def _get(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> list[Value]:
     items, index, shape = inputs
     typed = batcher.typed(op.inputs[0])
-    return [batched.read(batcher.lanes, items, index, op.outputs[0], _shape(batcher, shape), typed)]
+    item = batched.read(batcher.lanes, items, index, op.outputs[0], _shape(batcher, shape), typed)
+    return [_flip_stack(batcher, item, op.outputs[0])]
+
+
+def _flip_stack(batcher: "Batcher", item: Value, original: tf.Tensor) -> Value:
+    """Converts an item to or from the form that it has in a batched list."""
+    if not item.is_batched or batcher.lanes.options.for_xla:
+        return item
+    if not batcher.shared.item_types.is_stack(original):
+        return item
+    return batched.flipped(batcher.lanes, item, batcher.typed(original)())
+
+
+def _as_item(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> Value:
+    """The last input of a write, in the form that it has in the list."""
+    item, original = inputs[-1], op.inputs[-1]
+    batcher.shared.has_dropped_lengths |= item.lengths is not None
+    if batcher.shared.item_types.is_stack(original) and any(value.kind for value in inputs):
+        item = _flip_stack(batcher, batcher.widened(item, Kind.BATCHED, original), original)
+    return item
 
 
 def _set(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> list[Value]:
-    items, index, item = inputs
+    items, index, item = inputs[0], inputs[1], _as_item(batcher, op, inputs)
     if op.get_attr("resize_if_index_out_of_bounds"):
         if (
             not index.is_batched
@@ -85,16 +104,14 @@ def _grown(lanes: Lanes, items: Value, index: Value) -> Value:
 
 
 def _stored(batcher: "Batcher", op: tf.Operation, items: Value, index: Value, item: Value) -> Value:
-    batcher.shared.has_dropped_lengths |= item.lengths is not None
     return batched.write(batcher.lanes, items, index, item, batcher.typed(op.outputs[0]))
 
 
 def _push(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> list[Value]:
-    items, item = inputs
+    items, item = inputs[0], _as_item(batcher, op, inputs)
     if items.lengths is not None:
         index = batcher.lanes.mirrored(Value(items.lengths, True))
         return [_stored(batcher, op, _grown(batcher.lanes, items, index), index, item)]
-    batcher.shared.has_dropped_lengths |= item.lengths is not None
     kind = (items.kind | item.kind) & Kind.BATCHED
     items = batcher.widened(items, kind, op.outputs[0])
     pushed = lists.tensor_list_push_back(
@@ -105,16 +122,19 @@ def _push(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> list
 
 def _pop(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> list[Value]:
     items, shape = inputs[0], _shape(batcher, inputs[1])
-    if batcher.shared.has_dropped_lengths:
+    if batcher.shared.has_dropped_lengths and batcher.lanes.options.for_xla:
         raise NotImplementedError(
-            f"vectorized_map cannot batch {op.name}, which pops a nested list that has a length "
-            "for each row. Trace the loops with Sluice, whose gradients do not pop."
+            f"Under XLA, vectorized_map cannot batch {op.name}, which pops a nested list with a "
+            "length for each row. Trace the loops with Sluice, whose gradients do not pop."
         )
     if items.lengths is not None:
         last = Value(items.lengths - 1, True)
         typed = batcher.typed(op.inputs[0])
         item = batched.read(batcher.lanes, items, last, op.outputs[1], shape, typed)
-        return [dataclasses.replace(items, lengths=last.tensor), item]
+        return [
+            dataclasses.replace(items, lengths=last.tensor),
+            _flip_stack(batcher, item, op.outputs[1]),
+        ]
     dtype = op.outputs[1].dtype
     known = None if dtype == tf.variant else batched.item_shape(batcher.lanes, shape)
     rest, last_item = tf.raw_ops.TensorListPopBack(
@@ -122,7 +142,10 @@ def _pop(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> list[
         element_shape=lists._build_element_shape(known),
         element_dtype=dtype,
     )
-    return [dataclasses.replace(items, tensor=rest), Value(last_item, True)]
+    return [
+        dataclasses.replace(items, tensor=rest),
+        _flip_stack(batcher, Value(last_item, True), op.outputs[1]),
+    ]
 
 
 def _length(batcher: "Batcher", op: tf.Operation, inputs: Sequence[Value]) -> list[Value]:

@@ -76,11 +76,33 @@ def _repeated(lanes: Lanes, items: tf.Tensor, item: ItemType) -> tf.Tensor:
 
     def repeat(index: tf.Tensor) -> tf.Tensor:
         row = lists.tensor_list_get_item(items, index, item.dtype)
-        return _repeated(lanes, row, item.inner) if item.inner else lanes.repeated(row)
+        if item.inner is None:
+            return lanes.repeated(row)
+        batch = Value(_repeated(lanes, row, item.inner), True)
+        return (flipped(lanes, batch, item.inner) if item.is_stack else batch).tensor
 
     return _filled(
         lists.tensor_list_reserve(None, length, item.dtype), length, repeat, lanes.options
     )
+
+
+def flipped(lanes: Lanes, items: Value, item: ItemType) -> Value:
+    """The batched list with each row's items in the opposite order, and without its lengths.
+
+    That is how a list that will be popped is kept as an item of another. Flipped back, all its rows
+    end at the same place, so popping needs no lengths.
+    """
+    length = lists.tensor_list_length(items.tensor)
+    is_ragged = items.lengths is not None
+    last = (length if items.lengths is None else items.lengths) - 1
+
+    def opposite(index: tf.Tensor) -> tf.Tensor:
+        place = Value(tf.maximum(last - index, 0), is_ragged)
+        like = tf.TensorSpec(item.shape, item.dtype)
+        return read(lanes, items, place, like, tf.TensorShape(None), lambda: item).tensor
+
+    blank = lists.tensor_list_reserve(None, length, item.dtype)
+    return Value(_filled(blank, length, opposite, lanes.options), True)
 
 
 def selected(

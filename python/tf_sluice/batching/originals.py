@@ -13,7 +13,6 @@ from tf_sluice import tf_internals as internals
 from tf_sluice.batching.item_types import ItemTypes
 from tf_sluice.ir import emit, graphs, rows
 from tf_sluice.ir.constructs import LOOP_OPS
-from tf_sluice.ir.effects import Effect
 from tf_sluice.ir.read import read_cond, read_loop
 
 
@@ -78,7 +77,6 @@ def _silence(op: tf.Operation) -> None:
                 )
             branches.append(dataclasses.replace(branch, outputs=outputs, effects=()))
         emit.enlarge_cond(op, dataclasses.replace(cond, branches=tuple(branches)))
-    op._sluice_effect = Effect.NONE
 
 
 def _nothing_like(tensor: tf.Tensor) -> tf.Tensor:

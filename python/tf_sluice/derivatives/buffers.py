@@ -40,6 +40,9 @@ def write(buffer: tf.Tensor, slot: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
 
 def read(buffer: tf.Tensor, slot: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """Reads a buffer, or a stack of residuals."""
+    item = rows.element_spec(buffer) if like.dtype == tf.variant and rows.is_list(buffer) else like
+    if item.dtype != like.dtype:
+        return rows.as_list(rows.lists.tensor_list_get_item(buffer, slot, item.dtype, item.shape))
     if buffer.dtype == tf.variant or like.dtype not in (tf.variant, tf.string):
         return rows.read_row(buffer, tf.cast(slot, tf.int32), like)
     row = rows.read_row(buffer, slot)

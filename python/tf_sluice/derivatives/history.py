@@ -6,11 +6,12 @@ from typing import Protocol
 import tensorflow as tf
 
 from tf_sluice.derivatives import buffers, residuals, variables
-from tf_sluice.ir import emit, graphs, recording, rows
+from tf_sluice.ir import emit, graphs, recording, rows, static
 from tf_sluice.ir.builder import LoopBuilder
-from tf_sluice.ir.constructs import Carry, Finals, Invariant, Loop
+from tf_sluice.ir.constructs import LOOP_OPS, Carry, Finals, Invariant, Loop
 from tf_sluice.ir.counting import Counting
 from tf_sluice.ir.effects import Effect, effect_of
+from tf_sluice.ir.read import read_loop
 from tf_sluice.ir.tensor_map import TensorMap, TensorSet
 
 
@@ -127,6 +128,8 @@ def stack(
     if loop.options.for_xla:
         tensors = [rows.stacked_beside(t) if t.dtype == tf.variant else t for t in tensors]
         buffers.check_lists(loop, originals)
+    else:
+        tensors = list(map(_as_table, tensors))
     index = None if capacity is None else loop.counter.current
     size = counting.static_bound() if capacity is None else capacity
     with graphs.beside(op):
@@ -138,6 +141,23 @@ def stack(
     if loop.options.for_xla:
         lists = [_dense_beside(items, t, capacity) for items, t in zip(lists, tensors)]
     return finals, TensorMap(zip(originals, lists))
+
+
+def _as_table(tensor: tf.Tensor) -> tf.Tensor:
+    """The rows that a nested loop stacked as one tensor, if their number and shape are fixed.
+
+    A saved gradient may be compiled later, and XLA has no lists of lists.
+    """
+    op = tensor.op
+    if op.type not in LOOP_OPS or not rows.is_list(tensor):
+        return tensor
+    size = rows.reserved_size(op.inputs[tensor.value_index])
+    loop, current = read_loop(op), list(emit.positions_of(op))[tensor.value_index]
+    counting = Counting(loop)
+    row = next((t for t, c in _stacks(loop, counting).items() if c.current is current), None)
+    if row is None or static.byte_size(row) is None or not size or size != counting.static_bound():
+        return tensor
+    return rows.stacked_beside(tensor, lambda: rows.as_dense(tensor, row, size))
 
 
 def _stacks(loop: Loop, counting: Counting) -> TensorMap[Carry]:

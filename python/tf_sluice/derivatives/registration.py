@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sluice import tf_internals as internals
-from tf_sluice.derivatives import accumulators, cotangents
-from tf_sluice.derivatives.boundary import pass_lists_densely
+from tf_sluice.derivatives import accumulators, boundary, cotangents
 from tf_sluice.derivatives.cotangents import Part
 from tf_sluice.derivatives.forward import forward_rule
 from tf_sluice.derivatives.reverse_cond import cond_gradient
@@ -36,9 +35,14 @@ def reverse_rule(
 def graph_gradient(op: tf.Operation, *gradients: Any) -> list[Any]:
     """The gradient function of a construct, Sluice's or stock, as `tf.gradients` calls it."""
     wanted = [cotangents.is_differentiable(t) for t in op.inputs]
+    version = tf.compat.v1.get_default_graph().version
     found = _gradients(op, gradients, wanted)
-    if (options := options_of(op)).for_xla and not options.jit_compile:
-        pass_lists_densely(op.graph)
+    if boundary.is_crossed(op.graph):
+        if (options := options_of(op)).for_xla and not options.jit_compile:
+            boundary.pass_lists_densely(op.graph)
+        boundary.pass_constants_as_such(
+            op.graph, version, list(filter(is_filler, gradients)), found
+        )
     return found + [None] * (len(op.inputs) - len(found))
 
 

@@ -32,6 +32,16 @@ def _scattering(scatter: Callable[..., tf.Tensor]) -> Access:
     return _writing(write)
 
 
+def _skip(
+    op: tf.Operation, state: tf.Tensor, algorithm: tf.Tensor, delta: tf.Tensor
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """A generator gives its state and adds 256 for each draw to its counter of one or two words."""
+    low = state[:1] + tf.cast(delta, tf.int64) * 256
+    has_high_word = tf.not_equal(algorithm, tf.random.Algorithm.THREEFRY.value)
+    high = state[1:2] + tf.cast(has_high_word & (state[:1] < 0) & (low >= 0), tf.int64)
+    return [tf.pad(state, [[0, 1]])[:3]], tf.concat([low, high, state[2:]], 0)
+
+
 ACCESSES: dict[str, Access] = {
     "ReadVariableOp": _reading(lambda op, value: value),
     "VariableShape": _reading(lambda op, value: tf.shape(value, op.outputs[0].dtype)),
@@ -39,6 +49,7 @@ ACCESSES: dict[str, Access] = {
     "ResourceGather": _reading(
         lambda op, value, indices: tf.gather(value, indices, batch_dims=op.get_attr("batch_dims"))
     ),
+    "RngReadAndSkip": _skip,
     "AssignVariableOp": _writing(lambda value, new: new),
     "AssignAddVariableOp": _writing(tf.add),
     "AssignSubVariableOp": _writing(tf.subtract),

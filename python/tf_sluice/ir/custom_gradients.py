@@ -62,6 +62,7 @@ def redirect(old: tf.Operation, new: tf.Operation, replay: Any) -> None:
     except LookupError:  # A model loaded without its gradients. It fails if one is asked for.
         return
 
+    @tf.autograph.experimental.do_not_convert  # Saving traces it with AutoGraph on.
     def gradient(op: tf.Operation | None, *cotangents: Any) -> list[Any]:
         given = [None if t is None else tf.convert_to_tensor(t) for t in cotangents]
         traced = trace(old, closure, given)

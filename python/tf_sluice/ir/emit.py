@@ -198,12 +198,11 @@ def _enlarge(
 ) -> None:
     kind = next(kind for kind in ("While", "If", "Case") if op.type.endswith(kind))
     operations = [block.operations() for block in blocks]
-    replaced = [tf.compat.as_str(function.name) for function in functions.functions_of(op)]
+    replaced = functions.functions_of(op)
     for name, value in {**attrs, **_define(kind, op.graph, blocks, operations, options)}.items():
         op._set_attr(name, value)
-    # Copies of the op may still use these. Saving must meet their successors first.
-    library = op.graph._functions
-    library.update([(name, library.pop(name)) for name in replaced if name in library])
+    if any(holds_custom_gradient(inner) for ops in operations for inner in ops):
+        functions.retire(replaced, op.graph)
     for tensor in inputs:
         native.append_input(_graph_of(op), op._c_op, tensor.op._c_op, tensor.value_index)
     op._inputs_val = None
@@ -211,6 +210,7 @@ def _enlarge(
     shapes = attrs["output_shapes"].list.shape[len(op.outputs) :]
     op._add_outputs(list(types), [tf.TensorShape(shape) for shape in shapes])
     op._sluice_blocks = tuple(blocks)
+    op._sluice_effect = strongest(inner for ops in operations for inner in ops)
 
 
 def _define(

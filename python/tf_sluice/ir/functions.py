@@ -68,6 +68,19 @@ def add_to_graph(functions: Sequence[Function], graph: tf.Graph) -> None:
             graph._add_function(function)
 
 
+def retire(functions: Sequence[Function], graph: tf.Graph) -> None:
+    """Takes replaced functions off the list of `graph`, or moves them last if still in use.
+
+    Saving ties a custom gradient to the first function that it finds with the gradient's graph.
+    """
+    called = [function for op in graph.get_operations() for function in functions_of(op)]
+    used = {function.name for function in _with_descendants(called)}
+    for function in _with_descendants(functions):
+        name = tf.compat.as_str(function.name)
+        if graph._functions.pop(name, None) is not None and function.name in used:
+            graph._functions[name] = function
+
+
 def _with_descendants(functions: Sequence[Function]) -> list[Function]:
     found = {}
     for function in functions:

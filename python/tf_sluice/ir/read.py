@@ -20,7 +20,7 @@ def read_loop(op: tf.Operation) -> Loop:
             invariants.append(Invariant(outer, current))
         else:
             carries.append(Carry(outer, current, following))
-    counter = next(filter(_counts_from_zero, carries), None) or _new_counter(op, body.graph)
+    counter = next(filter(_counts_from_zero, carries), None) or _new_counter(op, body)
     has_limit = len(op.inputs) > 1 and invariants and invariants[0].inner is body.inputs[1]
     return Loop(
         graph=body.graph,
@@ -129,10 +129,13 @@ def _counts_from_zero(carry: Carry) -> bool:
     )
 
 
-def _new_counter(op: tf.Operation, graph: tf.Graph) -> Carry:
+def _new_counter(op: tf.Operation, body: Block) -> Carry:
     """A counter for a loop that lacks one. It joins the op if the op is enlarged."""
     with graphs.beside(op):
         zero = tf.constant(0, name="counter")
-    with graph.as_default():
-        current = graphs.placeholder(zero)
-        return Carry(zero, current, current + 1)
+    # Analyses of one reading of the op are used with later ones.
+    if "_counter" not in vars(body):
+        with body.graph.as_default(), graphs.clear_control_inputs():
+            current = graphs.placeholder(zero)
+            vars(body)["_counter"] = (current, current + 1)
+    return Carry(zero, *vars(body)["_counter"])
