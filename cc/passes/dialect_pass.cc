@@ -2,7 +2,7 @@
 //
 // Sluice ops that our kernels cannot run become stock ops. Under `sluice.enable()`, stock ops that
 // they can run become Sluice ops. Functions are changed in copies, since a session's library is
-// sent again whenever its graph grows. Anything that XLA is to compile is left alone.
+// sent again whenever its graph grows. Functions that XLA compiles whole are left alone.
 #include "cc/passes/dialect_pass.h"
 
 #include <map>
@@ -77,7 +77,8 @@ class Rewriter {
     if (IsForXla(node)) return false;
     site.device = Nest(node.device(), site.device);
     if (absl::StartsWith(node.op(), kCompiledOpPrefix)) {
-      if (placement_.IsOnLocalCpu(site.device)) return false;
+      site.is_planned = placement_.IsOnLocalCpu(site.device);
+      if (site.is_planned) return RewriteCallees(node, site);
       TF_RETURN_IF_ERROR(CallCompiledStockOp(node));
       return true;
     }
@@ -90,7 +91,13 @@ class Rewriter {
       site.is_planned ? Adopt(node) : HandOff(node, objection);
     }
     if (CalleesOf(node, library_).empty()) return has_changed;
+    TF_ASSIGN_OR_RETURN(const bool have_callees_changed, RewriteCallees(node, site));
+    return has_changed || have_callees_changed;
+  }
 
+ private:
+  absl::StatusOr<bool> RewriteCallees(NodeDef& node, Site site) {
+    bool has_changed = false;
     ++site.depth;
     std::vector<std::string*> callees;
     if (library_.Contains(node.op())) {
@@ -110,7 +117,6 @@ class Rewriter {
     return has_changed;
   }
 
- private:
   void Adopt(NodeDef& node) const {
     const bool was_stock = !IsSluiceOp(node.op());
     const bool was_lowered = node.mutable_attr()->erase(kLowerAttr) > 0;

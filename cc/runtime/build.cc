@@ -29,8 +29,6 @@ using tensorflow::NodeDef;
 using tensorflow::NodeProperties;
 using Properties = std::shared_ptr<const NodeProperties>;
 
-constexpr size_t kMaxNodes = 2'000'000;
-
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
@@ -82,6 +80,7 @@ class Builder {
         prunes_effects_(IsTrue(root, kPrunesEffectsAttr)) {}
 
   absl::Status BuildRoot(const NodeDef& def, const std::vector<bool>& is_output_needed) {
+    TF_RETURN_IF_ERROR(CheckInlinedSize(def, library_));
     Properties node;
     TF_RETURN_IF_ERROR(NodeProperties::CreateFromNodeDef(def, &library_, &node));
 
@@ -191,8 +190,9 @@ class Builder {
         ReadFunction(*definition, AttrSlice(&callee.attr()), library_);
     if (!function.ok()) return problem(function.status().message());
     node_count_ += function->nodes.size() + 1;
-    if (node_count_ > kMaxNodes) {
-      return problem("with its calls inlined, the op has over ", kMaxNodes, " nodes");
+    // Arguments, results and functions that call each other can exceed the count made up front.
+    if (node_count_ > kMaxInlinedNodes) {
+      return problem("with its calls inlined, the op has over ", kMaxInlinedNodes, " nodes");
     }
 
     DataTypeVector input_types;
@@ -208,14 +208,16 @@ class Builder {
     }
 
     Place place{outer.block, outer.origin, absl::StrCat(++call_count_)};
-    if (open_functions_.contains(definition) || MustCompile(caller, *definition) ||
-        function->needs_executor) {
+    const auto open = open_functions_.find(definition);
+    const bool recurs = open != open_functions_.end();
+    if (recurs && open->second == outer.block) return problem("it always calls itself");
+    if (recurs || MustCompile(caller, *definition) || function->needs_executor) {
       return AddOpaqueCall(caller, callee, inputs, input_types, returned, gate, place);
     }
     Origin origin{std::string(OriginalName(callee.name())), "", outer.origin};
     tensorflow::TryGetNodeAttr(caller, kSourceAttr, &origin.source);
     place.origin = std::make_shared<Origin>(std::move(origin));
-    open_functions_.insert(definition);
+    open_functions_[definition] = outer.block;
     absl::StatusOr<Outcome> outcome = Inline(*function, inputs, gate, place);
     open_functions_.erase(definition);
     return outcome;
@@ -417,7 +419,8 @@ class Builder {
   KernelTable& kernels_;
   Program& program_;
   const bool prunes_effects_;
-  absl::flat_hash_set<const FunctionDef*> open_functions_;
+  // Those being inlined, each with the block that it goes into.
+  absl::flat_hash_map<const FunctionDef*, const Block*> open_functions_;
   size_t node_count_ = 0;
   int call_count_ = 0;
 };

@@ -4,6 +4,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "cc/ops/op_names.h"
 #include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/graph/tensor_id.h"
 
@@ -13,11 +14,13 @@ namespace {
 using tensorflow::FunctionDef;
 using tensorflow::NodeProperties;
 
-// Dead tensors and reference edges exist only in TensorFlow's executor.
+// Dead tensors and reference edges exist only in TensorFlow's executor, and some ops have no kernel
+// until the graph passes ahead of it have replaced them.
 bool NeedsExecutor(const NodeProperties& node) {
   static const auto& ops = *new absl::flat_hash_set<std::string_view>{
-      "Switch",         "_SwitchN", "Merge",     "Enter", "Exit",      "NextIteration",
-      "ControlTrigger", "_Recv",    "_HostRecv", "_Send", "_HostSend", "SymbolicGradient"};
+      "Switch",        "_SwitchN",         "Merge",         "Enter",     "Exit",
+      "NextIteration", "ControlTrigger",   "_Recv",         "_HostRecv", "_Send",
+      "_HostSend",     "SymbolicGradient", "ParallelConcat"};
   return ops.contains(node.node_def.op()) ||
          absl::c_any_of(node.input_types, tensorflow::IsRefType) ||
          absl::c_any_of(node.output_types, tensorflow::IsRefType);
@@ -79,10 +82,105 @@ absl::Status ConnectNodes(const FunctionDef& definition, Function& function) {
   return absl::OkStatus();
 }
 
+class SizeCounter {
+ public:
+  explicit SizeCounter(const tensorflow::FunctionLibraryDefinition& library) : library_(library) {}
+
+  int64_t OfNode(const tensorflow::NodeDef& node, int depth) {
+    int64_t size = 1 + OfFunction(node.op(), depth);
+    for (const auto& [name, value] : node.attr()) {
+      if (value.has_func()) size += OfFunction(value.func().name(), depth);
+      for (const auto& callee : value.list().func()) size += OfFunction(callee.name(), depth);
+    }
+    return std::min(size, kMaxInlinedNodes + 1);
+  }
+
+ private:
+  int64_t OfFunction(const std::string& name, int depth) {
+    const FunctionDef* function = library_.Find(name);
+    if (function == nullptr || depth > kMaxNesting) return 0;
+    // Entering the function first ends any recursion.
+    if (const auto [known, is_new] = sizes_.try_emplace(function, 0); !is_new) return known->second;
+    int64_t size = 0;
+    for (const auto& node : function->node_def()) size += OfNode(node, depth + 1);
+    return sizes_[function] = size;
+  }
+
+  const tensorflow::FunctionLibraryDefinition& library_;
+  absl::flat_hash_map<const FunctionDef*, int64_t> sizes_;
+};
+
 }  // namespace
+
+int64_t InlinedSize(const tensorflow::NodeDef& node,
+                    const tensorflow::FunctionLibraryDefinition& library) {
+  return SizeCounter(library).OfNode(node, 0);
+}
+
+absl::Status CheckInlinedSize(const tensorflow::NodeDef& node,
+                              const tensorflow::FunctionLibraryDefinition& library) {
+  if (InlinedSize(node, library) <= kMaxInlinedNodes) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("With its calls inlined, '", node.name(),
+                                                 "' has over ", kMaxInlinedNodes, " nodes"));
+}
+
+absl::Status CheckListLengths(const tensorflow::NodeDef& node, const tensorflow::OpDef& signature,
+                              int64_t limit, tensorflow::AttrSlice placeholders) {
+  for (const auto* args : {&signature.input_arg(), &signature.output_arg()}) {
+    for (const tensorflow::OpDef::ArgDef& arg : *args) {
+      if (arg.number_attr().empty()) continue;
+      const tensorflow::AttrValue* length = tensorflow::AttrSlice(node).Find(arg.number_attr());
+      if (length != nullptr && length->has_placeholder()) {
+        length = placeholders.Find(length->placeholder());
+      }
+      if (length == nullptr) continue;
+      if (length->i() < 0 || length->i() > std::max<int64_t>(limit, node.input_size())) {
+        return absl::InvalidArgumentError(absl::StrCat("node '", node.name(),
+                                                       "' declares a list of ", length->i(),
+                                                       " tensors; the limit is ", limit));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckListLengths(const FunctionDef& definition, tensorflow::AttrSlice attrs,
+                              SignatureLookup signature_of, int64_t limit) {
+  const tensorflow::OpDef& own = definition.signature();
+  tensorflow::NodeDef call;
+  call.set_name(own.name());
+  call.mutable_attr()->insert(attrs.begin(), attrs.end());
+  tensorflow::AddDefaultsToNodeDef(own, &call);
+  TF_RETURN_IF_ERROR(CheckListLengths(call, own, limit));
+  for (const tensorflow::OpDef::ArgDef& result : own.output_arg()) {
+    bool is_type_list;
+    tensorflow::DataTypeVector types;
+    TF_RETURN_IF_ERROR(tensorflow::ArgNumType(call, result, &is_type_list, &types));
+    if (types.empty()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("its result '", result.name(), "' is an empty list"));
+    }
+  }
+  for (const tensorflow::NodeDef& node : definition.node_def()) {
+    if (const tensorflow::OpDef* signature = signature_of(node.op())) {
+      TF_RETURN_IF_ERROR(CheckListLengths(node, *signature, limit, call));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckListLengths(const FunctionDef& definition, tensorflow::AttrSlice attrs,
+                              const tensorflow::FunctionLibraryDefinition& library) {
+  const auto signature_of = [&](const std::string& op) {
+    const tensorflow::OpDef* signature;
+    return library.LookUpOpDef(op, &signature).ok() ? signature : nullptr;
+  };
+  return CheckListLengths(definition, attrs, signature_of, kMaxInlinedNodes);
+}
 
 absl::StatusOr<Function> ReadFunction(const FunctionDef& definition, tensorflow::AttrSlice attrs,
                                       const tensorflow::FunctionLibraryDefinition& library) {
+  TF_RETURN_IF_ERROR(CheckListLengths(definition, attrs, library));
   tensorflow::InstantiationResult instance;
   TF_RETURN_IF_ERROR(tensorflow::InstantiateFunction(
       definition, attrs,

@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "cc/ops/op_names.h"
+#include "cc/runtime/function.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
 #include "tensorflow/core/graph/algorithm.h"
 
@@ -246,6 +247,9 @@ absl::StatusOr<const Function*> Functions::Load(const tf::NameAttrList& name) {
   if (++depth_ > kMaxNesting) {
     return absl::InvalidArgumentError(
         absl::StrCat("Under XLA, control flow may nest at most ", kMaxNesting, " deep"));
+  }
+  if (const tf::FunctionDef* definition = library_->Find(name.name())) {
+    TF_RETURN_IF_ERROR(CheckListLengths(*definition, tf::AttrSlice(&name.attr()), *library_));
   }
   TF_ASSIGN_OR_RETURN(const tf::FunctionBody* body, lookup_(name));
   TF_ASSIGN_OR_RETURN(entry->second, Analyse(*body));

@@ -1,5 +1,6 @@
 #include "cc/xla/program.h"
 
+#include "cc/runtime/function.h"
 #include "tensorflow/compiler/jit/variable_info_util.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
 #include "tensorflow/compiler/tf2xla/tf2xla_util.h"
@@ -127,6 +128,7 @@ tf::Tensor TakeTensor(xla::ScopedShapedBuffer& results, int index, tf::DataType 
 
 absl::StatusOr<std::shared_ptr<const Standalone>> Standalone::Create(
     const tf::NodeDef& node, const tf::FunctionLibraryDefinition& library, int threads) {
+  TF_RETURN_IF_ERROR(CheckInlinedSize(node, library));
   auto result = std::make_shared<Standalone>();
   result->node = node;
   const tf::OpDef* op;

@@ -2,6 +2,7 @@
 // Graphs without Sluice ops compile exactly as they did.
 #include "absl/cleanup/cleanup.h"
 #include "cc/ops/op_names.h"
+#include "cc/runtime/function.h"
 #include "cc/xla/growth.h"
 #include "cc/xla/tracer.h"
 #include "tensorflow/compiler/jit/defs.h"
@@ -66,6 +67,7 @@ class ControlFlowKernel : public tf::XlaOpKernel {
   using XlaOpKernel::XlaOpKernel;
 
   void Compile(tf::XlaOpKernelContext* context) override {
+    OP_REQUIRES_OK(context, CheckInlinedSize(def(), *context->compiler()->options().flib_def));
     Lowering lowering(context->compiler());
     OP_REQUIRES_VALUE(const std::optional<Construct> construct, context,
                       lowering.functions.ConstructOf(def(), input_types(), output_types()));

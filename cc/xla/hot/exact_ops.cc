@@ -3,6 +3,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_split.h"
 #include "cc/ops/op_names.h"
+#include "cc/runtime/function.h"
 #include "cc/xla/indexing.h"
 #include "xla/hlo/builder/lib/constants.h"
 #include "xla/hlo/builder/lib/math.h"
@@ -266,15 +267,15 @@ bool InvitesAlgebra(absl::string_view op) {
 }  // namespace
 
 std::string FindObstacle(const tf::NodeDef& loop, const tf::FunctionLibraryDefinition& library) {
-  int count = 0;
+  if (InlinedSize(loop, library) > kMaxExactNodes) {
+    return absl::StrCat("it has more than ", kMaxExactNodes, " ops");
+  }
   std::string obstacle;
   AnyReachableNode(loop, library, [&](const tf::NodeDef& node) {
     bool may_compile = true, compiles_itself = false;
     tf::TryGetNodeAttr(node, kCompileAttr, &may_compile);
     tf::TryGetNodeAttr(node, kMustCompileAttr, &compiles_itself);
-    if (++count > kMaxExactNodes) {
-      obstacle = absl::StrCat("it has more than ", kMaxExactNodes, " ops");
-    } else if (!may_compile || compiles_itself) {
+    if (!may_compile || compiles_itself) {
       obstacle = absl::StrCat(node.name(), " sets jit_compile itself");
     } else if (!Guards().contains(node.op()) && !IsStructural(node, library)) {
       obstacle = absl::StrCat("XLA has no exact form of ", node.op(), " (", node.name(), ")");
