@@ -24,7 +24,6 @@ from legacy.v1_graphs import (
     wrapped,
 )
 from legacy.v1_programs import (
-    calls,
     complementary_comparisons,
     edge_across_frames,
     effect_before_a_dead_node,
@@ -34,9 +33,9 @@ from legacy.v1_programs import (
     exit_in_every_iteration,
     exit_side_ops,
     growing_variable,
-    halve_or_add,
     loop_over_a_switched_value,
     loop_with_two_ways_out,
+    nest_of_conds,
     race,
     reference_variables,
     rnn_gradient_in_a_cond,
@@ -47,7 +46,7 @@ from legacy.v1_programs import (
     variables_without_switch,
     varying_resource,
 )
-from tensorflow.python.framework import convert_to_constants, function
+from tensorflow.python.framework import convert_to_constants
 
 IFS, WHILES = ("If", "StatelessIf"), ("While", "StatelessWhile")
 
@@ -248,54 +247,18 @@ def test_plain_tensorflow_differentiates_and_compiles_the_result(jit_compile):
     assert_same(got, run(graph_def, fetches[: 2 - jit_compile]))
 
 
-def test_functions_are_converted_once_and_old_bodies_dropped():
-    graph_def, fetches = build(calls)
-    converted = check(graph_def, fetches)
-    names = [each.signature.name for each in converted.library.function]
-    assert sorted(name[:6] for name in names if name[:5] in ("inner", "outer")) == [
-        "inner_",
-        "outer_",
-    ]
-    assert sluice.functionalize(graph_def, include_functions=False) == graph_def
-
-
-def test_symbolic_gradient_and_custom_gradient_follow_their_function():
+def test_an_op_requested_as_a_target_is_skipped_while_it_is_dead():
     def program(x, p, q, n):
-        slope = function.Defun(tf.float32, tf.float32, func_name="slope")(
-            lambda a, dy: dy * halve_or_add(a)
-        )
-        return tf.gradients(function.Defun(tf.float32, grad_func=slope)(halve_or_add)(x), x)
+        total = raw.VariableV2(shape=[], dtype=tf.float32, name="total")
+        raw.Assign(ref=total, value=0.0, name="init")
+        raw.AssignAdd(ref=total, value=switch(x, p)[1], name="update")
+        return total + 0.0
 
     graph_def, fetches = build(program)
-    assert "SymbolicGradient" in ops_in(graph_def)
-    check(graph_def, fetches)
-
-
-def test_a_polymorphic_function_is_converted_for_each_type():
-    graph_def, _ = build(lambda x, p, q, n: x)
-    of_t = 'attr { key: "T" value { placeholder: "T" } }'
-    text_format.Merge(
-        f"""library {{ function {{
-          signature {{ name: "Flip" attr {{ name: "T" type: "type" }}
-            input_arg {{ name: "a" type_attr: "T" }} input_arg {{ name: "p" type: DT_BOOL }}
-            output_arg {{ name: "b" type_attr: "T" }} }}
-          node_def {{ name: "s" op: "Switch" input: ["a", "p"] {of_t} }}
-          node_def {{ name: "n" op: "Neg" input: "s:output_true:0" {of_t} }}
-          node_def {{ name: "m" op: "Merge" input: ["s:output_false:0", "n:y:0"] {of_t}
-                      attr {{ key: "N" value {{ i: 2 }} }} }}
-          ret {{ key: "b" value: "m:output:0" }} }} }}""",
-        graph_def,
-    )
-    for name, source, dtype in [
-        ("a", "x", tf.float32),
-        ("b", "n", tf.int32),
-        ("c", "a", tf.float32),
-    ]:
-        node = graph_def.node.add(name=name, op="Flip", input=[source, "p"])
-        node.attr["T"].type = dtype.as_datatype_enum
-    converted = sluice.functionalize(graph_def)
-    assert len(nodes_of(converted, *IFS)) == 2
-    assert_same(run(converted, ["a:0", "b:0", "c:0"], FEEDS[1:3]), [1.2, -3, -1.2, 1.6, 0, 1.6])
+    with session(sluice.functionalize(graph_def, ["^update", "init", *fetches])) as opened:
+        for flag in (False, True, False):
+            opened.run("update", {"x:0": 2, "p:0": flag})
+        assert opened.run(fetches) == [2]
 
 
 @pytest.mark.parametrize(
@@ -350,22 +313,6 @@ def test_bad_requests():
     with pytest.raises(ValueError, match="unknown op 'NotAnOp' in node 'odd'"):
         sluice.functionalize(graph_def)
     assert sluice.functionalize(graph_def, "out0") == sluice.functionalize(graph_def, fetches)
-
-
-def nest_of_conds(depth):
-    graph_def, _ = build(lambda x, p, q, n: x)
-    attr = {"T": v1.AttrValue(type=1)}
-    add = lambda name, op, *inputs, **more: graph_def.node.add(
-        name=name, op=op, input=inputs, attr=attr | more
-    )
-    value = "x"
-    for level in range(depth):
-        add(f"less{level}", "Less", value, "x")
-        add(f"switch{level}", "Switch", value, f"less{level}")
-        value = add(f"sin{level}", "Sin", f"switch{level}:0").name
-    for level in reversed(range(depth)):
-        value = add(f"merge{level}", "Merge", value, f"switch{level}:1", N=v1.AttrValue(i=2)).name
-    return graph_def
 
 
 def test_deep_nests_convert_up_to_the_limit():

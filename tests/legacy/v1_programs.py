@@ -4,6 +4,7 @@ import tensorflow as tf
 from legacy.v1_graphs import (
     Cell,
     after,
+    build,
     bump,
     counter,
     merge,
@@ -196,3 +197,19 @@ def variable_that_stops_early(x, p, q, n):
 
 def edge_across_frames(x, p, q, n):
     return raw.Exit(data=enter(x, True) + x)
+
+
+def nest_of_conds(depth):
+    graph_def, _ = build(lambda x, p, q, n: x)
+    attr = {"T": v1.AttrValue(type=1)}
+    add = lambda name, op, *inputs, **more: graph_def.node.add(
+        name=name, op=op, input=inputs, attr=attr | more
+    )
+    value = "x"
+    for level in range(depth):
+        add(f"less{level}", "Less", value, "x")
+        add(f"switch{level}", "Switch", value, f"less{level}")
+        value = add(f"sin{level}", "Sin", f"switch{level}:0").name
+    for level in reversed(range(depth)):
+        value = add(f"merge{level}", "Merge", value, f"switch{level}:1", N=v1.AttrValue(i=2)).name
+    return graph_def

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "cc/passes/functionalize/signatures.h"
 #include "cc/passes/functionalize/stages.h"
 #include "tensorflow/core/lib/strings/proto_serialization.h"
 #include "tensorflow/core/platform/errors.h"
@@ -50,6 +51,7 @@ class Converter {
     RedirectCalls(graph_def_->mutable_node());
     for (int next = originals; next < functions.size() || !pending_.empty();) {
       if (next < functions.size()) {
+        RenameListItems(ListCalls(functions[next]), &functions[next]);
         RedirectCalls(functions[next++].mutable_node_def());
       } else {
         ConvertFunction(pending_.front().first, pending_.front().second);
@@ -119,6 +121,17 @@ class Converter {
       if (HasWork(function)) with_work.push_back(name);
     }
     to_convert_ = Closure(with_work, [&](const std::string& name) { return callers[name]; });
+  }
+
+  // The nodes that call a function whose converted form returns each item of a list on its own.
+  ListSignatures ListCalls(const FunctionDef& function) const {
+    ListSignatures calls;
+    for (const NodeDef& node : function.node_def()) {
+      if (!to_convert_.contains(node.op())) continue;
+      const tensorflow::OpDef& callee = library_.FindFunction(node.op())->signature();
+      if (absl::c_any_of(callee.output_arg(), IsList)) calls[node.name()] = &callee;
+    }
+    return calls;
   }
 
   void RedirectCalls(NodeDefs* nodes) {
@@ -202,30 +215,19 @@ class Converter {
     WriteGraph(graph, body, rewired, graph_def_);
   }
 
-  static void Specialize(const Body& body, tensorflow::OpDef* signature) {
-    const auto fix = [](tensorflow::OpDef::ArgDef* arg, DataType type) {
-      arg->clear_type_attr();
-      arg->set_type(type);
-    };
-    for (int i = 0; i < body.arguments.size(); ++i)
-      fix(signature->mutable_input_arg(i), body.arguments[i]->types[0]);
-    for (int i = 0; i < body.results.size(); ++i)
-      fix(signature->mutable_output_arg(i), body.results[i].type());
-    signature->clear_attr();
-  }
-
   void ConvertFunction(const std::string& new_name, const NameAttrList& call) {
     const FunctionDef& original = *library_.FindFunction(call.name());
     FunctionDef* function = library_.NewFunction();
     *function = original;
     function->mutable_signature()->set_name(new_name);
-    if (HasWork(original) || original.signature().attr_size() > 0) {
+    if (HasWork(original) || original.signature().attr_size() > 0 || !ListCalls(original).empty()) {
       function->clear_node_def();
+      function->clear_ret();
       function->clear_control_ret();
       try {
         Graph graph(graph_def_->GetArena());
         Body body = ReadFunction(graph, library_, original, call);
-        Specialize(body, function->mutable_signature());
+        Specialize(body, call, function);
         ConvertBody(graph, body, call.name());
         WriteFunctionBody(graph, library_, body, function);
       } catch (const Refusal& refusal) {

@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "cc/passes/functionalize/stages.h"
+#include "cc/runtime/function.h"
 #include "tensorflow/core/framework/function.h"
 #include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/framework/op_def_util.h"
@@ -55,36 +56,24 @@ State StateOfOp(const OpDef& op) {
   return scratch ? State::kScratch : State::kEffect;
 }
 
-void CheckListLengths(const NodeDef& node, const OpDef& signature) {
-  for (const auto* args : {&signature.input_arg(), &signature.output_arg()}) {
-    for (const OpDef::ArgDef& arg : *args) {
-      if (arg.number_attr().empty()) continue;
-      const auto length = node.attr().find(arg.number_attr());
-      if (length == node.attr().end()) continue;
-      if (length->second.i() < 0 ||
-          length->second.i() > std::max(kMaxListLength, node.input_size())) {
-        Refuse("node '", node.name(), "' declares a list of ", length->second.i(),
-               " tensors; the limit is ", kMaxListLength);
-      }
-    }
-  }
+void Require(const absl::Status& status) {
+  if (!status.ok()) Refuse(status.message());
 }
 
 // The function's nodes for these attributes, in the form that they have in a graph.
-std::vector<NodeDef> Instantiate(Library& library, const tensorflow::FunctionDef& function,
-                                 const tensorflow::NameAttrList& call) {
-  for (const NodeDef& node : function.node_def()) {
-    if (const OpDef* op = library.FindSignature(node.op())) CheckListLengths(node, *op);
-  }
+tensorflow::InstantiationResult Instantiate(Library& library,
+                                            const tensorflow::FunctionDef& function,
+                                            const tensorflow::NameAttrList& call) {
+  const tensorflow::AttrSlice attrs(&call.attr());
+  const auto signature_of = [&](const std::string& op) { return library.FindSignature(op); };
+  Require(CheckListLengths(function, attrs, signature_of, kMaxListLength));
   const auto find_signature = [&](const std::string& op, const OpDef** signature) {
     *signature = library.FindSignature(op);
     return *signature ? absl::OkStatus() : absl::NotFoundError("unknown op '" + op + "'");
   };
   tensorflow::InstantiationResult result;
-  const absl::Status status = tensorflow::InstantiateFunction(
-      function, tensorflow::AttrSlice(&call.attr()), find_signature, &result);
-  if (!status.ok()) Refuse(status.message());
-  return std::move(result.nodes);
+  Require(tensorflow::InstantiateFunction(function, attrs, find_signature, &result));
+  return result;
 }
 
 class Reader {
@@ -138,7 +127,7 @@ class Reader {
     const OpDef* op = library_.FindSignature(node->op());
     if (!op) Refuse("unknown op '", node->op(), "' in node '", node->name(), "'");
     CompleteAttrs(node, *op);
-    CheckListLengths(*node->def, *op);
+    Require(CheckListLengths(*node->def, *op, kMaxListLength));
     const absl::Status typed =
         tensorflow::InOutTypesForNode(*node->def, *op, &entry->second, &node->types);
     if (!typed.ok()) Refuse(Describe(node), " is malformed: ", typed.message());
@@ -261,16 +250,9 @@ Body ReadGraph(Graph& graph, Library& library, tensorflow::GraphDef* graph_def,
 
 Body ReadFunction(Graph& graph, Library& library, const tensorflow::FunctionDef& function,
                   const tensorflow::NameAttrList& call) {
-  const OpDef& signature = function.signature();
-  const auto is_list = [](const OpDef::ArgDef& arg) {
-    return !arg.number_attr().empty() || !arg.type_list_attr().empty();
-  };
-  if (absl::c_any_of(signature.input_arg(), is_list) ||
-      absl::c_any_of(signature.output_arg(), is_list)) {
-    Refuse("it takes or returns a list whose length is an attribute");
-  }
+  tensorflow::InstantiationResult instance = Instantiate(library, function, call);
   Nodes all;
-  for (NodeDef& def : Instantiate(library, function, call)) {
+  for (NodeDef& def : instance.nodes) {
     all.push_back(graph.Adopt(&(*graph.NewDef() = std::move(def))));
   }
   std::vector<std::string> targets;
@@ -279,12 +261,11 @@ Body ReadFunction(Graph& graph, Library& library, const tensorflow::FunctionDef&
   Body body = Reader(library).Read(all, targets, /*prune=*/false);
 
   // Instantiation puts the arguments first and the returns last.
-  const int results = signature.output_arg_size();
-  for (int i = 0; i < signature.input_arg_size(); ++i) {
+  const int results = instance.ret_types.size();
+  for (int i = 0; i < instance.arg_types.size(); ++i) {
     body.arguments.push_back(body.nodes[i]);
     body.nodes[i]->state = State::kPure;
     body.nodes[i]->kind = Kind::kArgument;
-    body.nodes[i]->def->set_name(signature.input_arg(i).name());
   }
   for (auto node = body.nodes.end() - results; node != body.nodes.end(); ++node) {
     body.results.push_back((*node)->inputs[0]);
