@@ -18,7 +18,7 @@ def run_loop(loop: Loop) -> Finals:
 def run_cond(cond: Cond) -> list[tf.Tensor]:
     """The outputs of the branch that `cond` selects."""
     op = emit.emit_cond(cond)
-    if cond.options.stock_names:
-        # Lowering turns the op into several, so these let one output be fetched alone.
+    if cond.options.stock_names or not tf.inside_function():
+        # These let a Session fetch one output alone, or wait for it alone.
         return [tf.identity(t) for t in op.outputs]
     return list(op.outputs)
