@@ -7,20 +7,11 @@
 #include "cc/runtime/plan.h"
 #include "tensorflow/core/framework/function.h"
 #include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/platform/denormal.h"
-#include "tensorflow/core/platform/setround.h"
-#include "tensorflow/core/platform/unbounded_work_queue.h"
 
 namespace sluice {
 namespace {
 
 using tensorflow::OpKernelContext;
-
-tensorflow::UnboundedWorkQueue& BlockingThreads() {
-  static auto& threads =
-      *new tensorflow::UnboundedWorkQueue(tensorflow::Env::Default(), "sluice_blocking");
-  return threads;
-}
 
 class ControlFlowKernel : public tensorflow::AsyncOpKernel {
  public:
@@ -50,12 +41,7 @@ class ControlFlowKernel : public tensorflow::AsyncOpKernel {
       done();
     };
     if (!(*plan)->may_block()) return run();
-    BlockingThreads().Schedule([run = std::move(run)] {
-      // As on the threads of TensorFlow's pools.
-      const tensorflow::port::ScopedFlushDenormal flush;
-      const tensorflow::port::ScopedSetRound round(FE_TONEAREST);
-      run();
-    });
+    RunOnSpareThread(std::move(run));
   }
 
  private:

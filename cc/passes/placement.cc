@@ -3,7 +3,9 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "cc/ops/op_names.h"
+#include "cc/runtime/function.h"
 #include "tensorflow/core/framework/node_def_util.h"
 
 namespace sluice {
@@ -47,6 +49,18 @@ std::vector<std::string> CalleesOf(const NodeDef& node,
   return callees;
 }
 
+bool Synchronizes(std::string_view op) {
+  for (std::string_view variant : {"Resource", "Sparse", "Ordered", "Map"}) {
+    absl::ConsumePrefix(&op, variant);
+  }
+  constexpr std::string_view kStems[] = {
+      "AccumulatorApply", "AccumulatorTake", "BarrierClose", "BarrierInsert", "BarrierTake",
+      "ConsumeMutexLock", "MutexLock",       "Peek",         "QueueClose",    "QueueDequeue",
+      "QueueEnqueue",     "ReaderRead",      "Stage",        "Unstage"};
+  return !absl::EndsWith(op, "Size") &&
+         absl::c_any_of(kStems, [op](std::string_view stem) { return absl::StartsWith(op, stem); });
+}
+
 Placement::Placement(const tensorflow::GraphOptimizationPassOptions& options) : options_(options) {
   for (const tensorflow::Node* node : (*options.graph)->op_nodes()) {
     if (!absl::c_linear_search(node->output_types(), tensorflow::DT_RESOURCE)) continue;
@@ -78,16 +92,37 @@ Placement::Needs Placement::NeedsOf(const std::string& name, int depth) {
   const tensorflow::FunctionDef* function = options_.flib_def->Find(name);
   if (!is_new || function == nullptr || depth > kMaxNesting) return known->second;
   Needs needs;
+  std::set<std::string> synchronizing;
   for (const NodeDef& node : function->node_def()) {
     if (!node.device().empty()) needs.devices.insert(node.device());
     if (Communicates(node.op())) needs.communication = node.op();
+    if (Synchronizes(node.op())) synchronizing.insert(node.name());
     for (const std::string& callee : CalleesOf(node, *options_.flib_def)) {
       Needs inner = NeedsOf(callee, depth + 1);
       needs.devices.merge(inner.devices);
       if (!inner.communication.empty()) needs.communication = inner.communication;
+      if (inner.synchronizes) synchronizing.insert(node.name());
+      needs.needs_concurrency |= inner.needs_concurrency;
     }
   }
+  needs.synchronizes = !synchronizing.empty();
+  needs.needs_concurrency |= synchronizing.size() > 1 && !AreInOrder(synchronizing, *function);
   return needs_[name] = needs;
+}
+
+bool Placement::AreInOrder(const std::set<std::string>& nodes,
+                           const tensorflow::FunctionDef& definition) const {
+  const absl::StatusOr<Function> function = ReadFunction(definition, {}, *options_.flib_def);
+  if (!function.ok()) return false;
+  // The most of `nodes` that lie on one path to each node.
+  std::vector<size_t> chain(function->nodes.size(), 0);
+  for (int node : function->order) {
+    for (const Function::Edge& input : function->inputs[node]) {
+      chain[node] = std::max(chain[node], chain[input.node]);
+    }
+    chain[node] += nodes.count(function->nodes[node]->node_def.name());
+  }
+  return absl::c_linear_search(chain, nodes.size());
 }
 
 std::string Placement::Objection(const NodeDef& node, const std::string& request) {
@@ -103,6 +138,7 @@ std::string Placement::Objection(const NodeDef& node, const std::string& request
     const auto other = absl::c_find_if(needs.devices, is_elsewhere);
     if (other != needs.devices.end()) return absl::StrCat("part of it is placed on ", *other);
     if (!needs.communication.empty()) return absl::StrCat("it contains ", needs.communication);
+    if (needs.needs_concurrency) return "it has ops that may wait for each other, in no order";
   }
   return "";
 }

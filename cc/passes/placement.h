@@ -15,6 +15,9 @@ namespace sluice {
 std::vector<std::string> CalleesOf(const tensorflow::NodeDef& node,
                                    const tensorflow::FunctionLibraryDefinition& library);
 
+// Whether the op may wait for another, or end such a wait, through a queue, lock or the like.
+bool Synchronizes(std::string_view op);
+
 class Placement {
  public:
   explicit Placement(const tensorflow::GraphOptimizationPassOptions& options);
@@ -30,10 +33,15 @@ class Placement {
   struct Needs {
     std::set<std::string> devices;
     std::string communication;  // An op that exchanges tensors with other devices.
+    bool synchronizes = false;
+    bool needs_concurrency = false;  // Whether an op may wait for one that nothing orders.
   };
 
   const tensorflow::Device* FindLocalCpu(const std::string& device) const;
   Needs NeedsOf(const std::string& function, int depth);
+  // Whether each of these nodes depends on, or is depended on by, each other.
+  bool AreInOrder(const std::set<std::string>& nodes,
+                  const tensorflow::FunctionDef& function) const;
 
   const tensorflow::GraphOptimizationPassOptions& options_;
   std::set<std::string> resource_devices_;

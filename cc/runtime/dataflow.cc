@@ -34,11 +34,21 @@ constexpr float kNewestRunWeight = 0.25;
 constexpr int64_t kSpinNs = 50'000;
 // The most serial runs that pass before threads are tried again.
 constexpr int kMaxDelay = 256;
+constexpr int kMaxWaitingRequests = 64;
 
-tsl::thread::ThreadPool& Helpers() {
+// Refuses while enough requests are waiting. A pool whose queue is full would run `help` on this
+// thread, which holds the lock that it needs.
+bool AskForHelper(std::function<void()> help) {
   static auto& pool = *new tsl::thread::ThreadPool(tsl::Env::Default(), "sluice_helper",
                                                    std::max(1, tsl::port::MaxParallelism() - 1));
-  return pool;
+  static std::atomic<int> waiting{0};
+  if (waiting.load() >= kMaxWaitingRequests) return false;
+  ++waiting;
+  pool.Schedule([help = std::move(help)] {
+    --waiting;
+    help();
+  });
+  return true;
 }
 
 void Resize(TaskGraph& graph, int size) {
@@ -284,8 +294,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
       ++news_;
       has_news_.notify_one();
     } else if (helpers_ + 1 < threads_) {
-      ++helpers_;
-      Helpers().Schedule([run = shared_from_this()] { run->Help(); });
+      helpers_ += AskForHelper([run = shared_from_this()] { run->Help(); });
     }
   }
 

@@ -19,12 +19,26 @@
 #include "tensorflow/core/framework/node_properties.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/cpu_info.h"
+#include "tensorflow/core/platform/denormal.h"
+#include "tensorflow/core/platform/setround.h"
+#include "tensorflow/core/platform/unbounded_work_queue.h"
 
 namespace sluice {
 
 using tensorflow::OpKernel;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
+
+void RunOnSpareThread(std::function<void()> work) {
+  static auto& threads =
+      *new tensorflow::UnboundedWorkQueue(tensorflow::Env::Default(), "sluice_blocking");
+  threads.Schedule([work = std::move(work)] {
+    // As on the threads of TensorFlow's pools.
+    const tensorflow::port::ScopedFlushDenormal flush;
+    const tensorflow::port::ScopedSetRound round(FE_TONEAREST);
+    work();
+  });
+}
 
 struct Worker::KernelParams {
   OpKernelContext::Params params;
@@ -135,6 +149,15 @@ absl::Status Kernel::Run(Worker& worker, absl::Span<Tensor> inputs,
   params.inputs = values;
   params.input_alloc_attrs = absl::MakeConstSpan(attributes.data(), inputs.size());
   params.output_attr_array = attributes.data();
+  params.runner = worker.context()->runner();
+  // Only for stateful kernels in a stateful op has the call left the inter-op pool. Any other wait
+  // may be holding its last thread.
+  if (kernel->AsAsync() != nullptr &&
+      (!properties_->op_def->is_stateful() ||
+       worker.context()->params()->op_kernel->AsAsync() == nullptr)) {
+    static auto& spare_threads = *new std::function<void(std::function<void()>)>(RunOnSpareThread);
+    params.runner = &spare_threads;
+  }
 
   OpKernelContext context(&params, output_count);
   // For an asynchronous kernel, this waits.

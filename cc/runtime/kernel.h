@@ -2,6 +2,7 @@
 #ifndef SLUICE_CC_RUNTIME_KERNEL_H_
 #define SLUICE_CC_RUNTIME_KERNEL_H_
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -58,6 +59,9 @@ class Kernel {
 // The stateful kernels of one control-flow op by call path. Its plans for different sets of
 // outputs share them, and so share their random streams.
 class KernelTable : public absl::flat_hash_map<std::string, std::shared_ptr<Kernel>> {};
+
+// For work that may wait, or that a waiting thread needs. There is always a thread for it.
+void RunOnSpareThread(std::function<void()> work);
 
 // A step that runs the op's kernel. It never declines.
 std::unique_ptr<Step> MakeKernelStep(const Op& op, Binder& binder);

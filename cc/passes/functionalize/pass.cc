@@ -11,6 +11,7 @@
 #include "cc/passes/dialect_pass.h"
 #include "cc/passes/functionalize/functionalize.h"
 #include "cc/passes/functionalize/library.h"
+#include "cc/passes/placement.h"
 #include "tensorflow/core/common_runtime/graph_constructor.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 
@@ -64,6 +65,13 @@ bool RunsOnOneCpu(const GraphOptimizationPassOptions& options) {
   return !common.has_type || common.type == tensorflow::DEVICE_CPU;
 }
 
+// One of them could be what another waits for, in a later iteration or outside the construct.
+bool HasOpsThatWaitForEachOther(const Graph& graph) {
+  return absl::c_count_if(graph.op_nodes(), [](const tensorflow::Node* node) {
+           return Synchronizes(node->type_string());
+         }) > 1;
+}
+
 // Replaces the options' graph, and tells whether it did.
 bool ConvertGraph(const GraphOptimizationPassOptions& options) {
   if (!IsEnabled() || options.graph == nullptr || options.flib_def == nullptr) return false;
@@ -71,7 +79,10 @@ bool ConvertGraph(const GraphOptimizationPassOptions& options) {
   const bool has_own = absl::c_any_of(graph.op_nodes(), [](const tensorflow::Node* node) {
     return IsV1ControlFlow(node->type_string());
   });
-  if ((!has_own && !HasV1ControlFlow(*options.flib_def)) || !RunsOnOneCpu(options)) return false;
+  if ((!has_own && !HasV1ControlFlow(*options.flib_def)) || !RunsOnOneCpu(options) ||
+      HasOpsThatWaitForEachOther(graph)) {
+    return false;
+  }
 
   google::protobuf::Arena arena;
   auto* graph_def = google::protobuf::Arena::Create<GraphDef>(&arena);
