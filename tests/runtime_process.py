@@ -19,6 +19,20 @@ def spin_while(flag):
     return sluice.while_loop(lambda i: flag.read_value(), step, (0,))
 
 
+@tf.function
+def spin_compiled(flag):
+    return sluice.while_loop(
+        lambda x: flag & (x > 0), lambda x: (tf.sqrt(x),), (2.0,), jit_compile=True
+    )
+
+
+@tf.function
+def spin_slowly(flag):
+    nap = lambda i: (time.sleep(0.6), i)[1]
+    step = lambda i: (tf.reshape(tf.numpy_function(nap, [i], tf.int32), []),)
+    return sluice.while_loop(lambda i: flag.read_value(), step, (0,))
+
+
 def later(seconds, action):
     threading.Timer(seconds, action).start()
 
@@ -45,12 +59,17 @@ def check_variables_on_two_devices():
 
 
 def check_ctrl_c_stops_a_loop(flag):
-    for _ in range(2):
+    constructor = tf.errors.CancelledError.__init__
+    for spin in (spin_slowly, spin_while, spin_compiled, spin_while):
+        flag.assign(False)
+        spin(flag)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         flag.assign(True)
+        time.sleep(0.01)
         later(0.3, interrupt)
         with pytest.raises(KeyboardInterrupt):
-            spin_while(flag)
+            spin(flag)
+        assert tf.errors.CancelledError.__init__ is constructor
 
 
 def check_own_handler_lets_the_loop_finish(flag):

@@ -13,10 +13,9 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-// If it is not, it acts on the signal by itself, and the loop is some other thread's.
-bool IsMainThreadInTensorFlow() {
-  const py::object main = py::module_::import("threading").attr("main_thread")().attr("ident");
-  const py::object frame = py::module_::import("sys").attr("_current_frames")()[main];
+// If the main thread is not, it acts on the signal by itself, and the loop is some other thread's.
+bool IsInTensorFlow(const py::object& thread) {
+  const py::object frame = py::module_::import("sys").attr("_current_frames")()[thread];
   return frame.attr("f_globals")["__name__"].attr("startswith")("tensorflow.").cast<bool>();
 }
 
@@ -26,14 +25,20 @@ bool RaisesKeyboardInterrupt() {
   return signal.attr("getsignal")(signal.attr("SIGINT")).is(signal.attr("default_int_handler"));
 }
 
-// The main thread's first Python code after the loop stops is the constructor of its error. A
-// KeyboardInterrupt raised there would come out as a RuntimeError, so it is put off until after.
-void DeferInterruptPastError() {
+// The main thread's first Python code after the loop stops is the constructor of its error. Before
+// Python 3.12, a KeyboardInterrupt raised there comes out as a RuntimeError, so for that one call
+// a stand-in puts it off until after.
+void DeferInterruptPastError(unsigned long main) {
   static bool is_deferred = false;
-  if (std::exchange(is_deferred, true)) return;
+  if (PY_VERSION_HEX >= 0x030C0000 || std::exchange(is_deferred, true)) return;
   const py::object error = py::module_::import("tensorflow").attr("errors").attr("CancelledError");
   error.attr("__init__") = py::cpp_function(
-      [construct = py::object(error.attr("__init__"))](py::args args, py::kwargs kwargs) {
+      [error, main, construct = py::object(error.attr("__init__"))](py::args args,
+                                                                    py::kwargs kwargs) {
+        if (PyThread_get_thread_ident() == main) {
+          error.attr("__init__") = construct;
+          is_deferred = false;
+        }
         const bool is_interrupted = PyErr_CheckSignals() != 0;
         if (is_interrupted && !PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
           throw py::error_already_set();
@@ -47,8 +52,9 @@ void DeferInterruptPastError() {
 bool ShouldStopLoop() {
   py::gil_scoped_acquire gil;
   try {
-    if (!RaisesKeyboardInterrupt() || !IsMainThreadInTensorFlow()) return false;
-    DeferInterruptPastError();
+    const py::object main = py::module_::import("threading").attr("main_thread")().attr("ident");
+    if (!RaisesKeyboardInterrupt() || !IsInTensorFlow(main)) return false;
+    DeferInterruptPastError(main.cast<unsigned long>());
     return true;
   } catch (const py::error_already_set&) {
     return false;  // The interpreter is shutting down.

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <utility>
 
 #include "cc/runtime/clock.h"
 
@@ -37,27 +38,30 @@ void InstallCounter() {
   sigaction(SIGINT, &action, nullptr);
 }
 
+// The program may set a handler at any time, which displaces ours.
+void KeepCounterInstalled() {
+  static std::atomic<int64_t> next_check_ns{0};
+  const int64_t now = NowNs();
+  if (now < next_check_ns.load(std::memory_order_relaxed)) return;
+  next_check_ns.store(now + kCheckPeriodNs, std::memory_order_relaxed);
+  if (policy.load() != nullptr) InstallCounter();
+}
+
 }  // namespace
 
 void SetInterruptPolicy(InterruptPolicy new_policy) { policy.store(new_policy); }
 
 void InterruptWatch::Reset() {
+  KeepCounterInstalled();
   signals_seen_ = signal_count.load(std::memory_order_relaxed);
-  next_check_ns_ = 0;
 }
 
 bool InterruptWatch::ShouldStop() {
-  const InterruptPolicy should_stop = policy.load(std::memory_order_relaxed);
-  if (should_stop == nullptr) return false;
-  const int64_t now = NowNs();
-  if (next_check_ns_ == 0) next_check_ns_ = now + kCheckPeriodNs;
-  if (now < next_check_ns_) return false;
-  next_check_ns_ = now + kCheckPeriodNs;
-  InstallCounter();
-  const int count = signal_count.load();
-  if (count == signals_seen_) return false;
-  signals_seen_ = count;
-  return should_stop();
+  KeepCounterInstalled();
+  const int count = signal_count.load(std::memory_order_relaxed);
+  if (std::exchange(signals_seen_, count) == count) return false;
+  const InterruptPolicy should_stop = policy.load();
+  return should_stop != nullptr && should_stop();
 }
 
 }  // namespace sluice

@@ -1,11 +1,9 @@
 // Lets Ctrl-C stop a loop that keeps the program's main thread from acting on it.
 //
 // Signal handlers run as they always did. A handler of ours only counts SIGINT and passes it on,
-// and is put in front of the current one when a loop has run for a while.
+// and is put in front of the current one while control flow runs.
 #ifndef SLUICE_CC_RUNTIME_INTERRUPT_H_
 #define SLUICE_CC_RUNTIME_INTERRUPT_H_
-
-#include <cstdint>
 
 namespace sluice {
 
@@ -22,7 +20,6 @@ class InterruptWatch {
 
  private:
   int signals_seen_ = 0;
-  int64_t next_check_ns_ = 0;
 };
 
 }  // namespace sluice

@@ -2,9 +2,11 @@
 // graph, once for each set of input shapes and compile-time constants.
 //
 // Lists may cross the boundary. One that outgrows its room is enlarged and the node is run again,
-// which is safe because variables are stored only after a complete run.
+// which is safe because variables are stored only after a complete run. For the same reason, a run
+// that is cancelled changes nothing.
 #include <list>
 
+#include "cc/runtime/alarm.h"
 #include "cc/xla/program.h"
 
 namespace sluice::jit {
@@ -33,7 +35,9 @@ class SelfCompilingKernel : public tf::OpKernel {
   absl::Status Run(tf::OpKernelContext* context) {
     std::vector<tf::Tensor> inputs;
     for (int i = 0; i < num_inputs(); ++i) inputs.push_back(context->input(i));
+    const Alarm alarm(context);
     std::vector<HostValue> arguments(inputs.size());
+    TF_ASSIGN_OR_RETURN(arguments.emplace_back(), PackTensor(alarm.flags(), HostValue::kTensor));
     TF_ASSIGN_OR_RETURN(LockedVariables variables,
                         LockedVariables::Acquire(*node_, context, inputs, arguments));
     std::vector<HostValue> results;
@@ -41,6 +45,7 @@ class SelfCompilingKernel : public tf::OpKernel {
       TF_RETURN_IF_ERROR(Pack(inputs, arguments));
       TF_ASSIGN_OR_RETURN(const std::shared_ptr<const Program> program, ProgramFor(arguments));
       TF_ASSIGN_OR_RETURN(results, program->Run(arguments, context));
+      TF_RETURN_IF_ERROR(alarm.status());
       if (!node_->grows_lists || results[num_outputs()].buffers[0].scalar<int32_t>()() > 0) break;
       TF_RETURN_IF_ERROR(MakeRoom(inputs, arguments, results));
     }
@@ -98,6 +103,8 @@ class SelfCompilingKernel : public tf::OpKernel {
     }
     auto body = [this](Tracer& tracer, const Construct& construct,
                        Values inputs) -> absl::StatusOr<Values> {
+      tracer.alarm = tracer.NewHiddenVariable(inputs.back().handle());
+      inputs.pop_back();
       if (node_->grows_lists) {
         tracer.fuel = tracer.NewHiddenVariable(xla::ConstantR0<int32_t>(tracer.builder(), 1));
       }

@@ -3,6 +3,7 @@
 // XLA needs the state to have one shape throughout, so the body is traced until nothing changes:
 // blank lists and resources get their shapes, and dimensions that turn out dynamic become so on
 // entry. Invariant constants are not part of the state.
+#include "cc/runtime/alarm.h"
 #include "cc/xla/growth.h"
 #include "cc/xla/region.h"
 #include "xla/hlo/builder/lib/constants.h"
@@ -25,6 +26,9 @@ class Loop {
                                     : Sharpen(tracer_, inputs_[i], demands[i]));
     }
     if (max_trips_.valid()) countdown_ = Append(max_trips_, tf::DT_INT32);
+    if (tracer_.alarm != nullptr) {
+      ticks_ = Append(xla::Zero(tracer_.builder(), xla::S32), tf::DT_INT32);
+    }
     TF_RETURN_IF_ERROR(tracer_.builder()->first_error());
     never_runs_ = absl::c_any_of(inputs_, IsEmpty) && StopsAfter(tracer_, construct_, inputs_, 0);
     if (tracer_.enlarges_lists && absl::c_any_of(state_, IsList)) {
@@ -116,8 +120,15 @@ class Loop {
     const xla::XlaOp zero = xla::Zero(test.tracer.builder(), xla::S32);
     if (countdown_ >= 0) goes_on = goes_on & xla::Gt(test.arguments[countdown_].handle(), zero);
     if (test.tracer.fuel != nullptr) goes_on = goes_on & xla::Gt(test.tracer.fuel->value(), zero);
+    if (ticks_ >= 0) goes_on = goes_on & xla::Not(IsAlarmSet(test));
     TF_ASSIGN_OR_RETURN(const xla::XlaComputationId condition, test.Finish(goes_on));
     return Build(boundary, condition, step, next);
+  }
+
+  xla::XlaOp IsAlarmSet(const Region& test) const {
+    const xla::XlaOp ticks = test.arguments[ticks_].handle();
+    const xla::XlaOp flag = ticks & xla::ScalarLike(ticks, Alarm::kFlags - 1);
+    return xla::Reshape(xla::DynamicSlice(test.tracer.alarm->value(), {flag}, {1}), {});
   }
 
   absl::StatusOr<Values> TraceStep(Region& step) {
@@ -136,6 +147,7 @@ class Loop {
     } else if (tracer.lowering.loops_spend_fuel) {
       TF_RETURN_IF_ERROR(tracer.fuel->SetValue(tracer.fuel->value() - one));
     }
+    if (ticks_ >= 0) next.push_back(MakeValue(step.arguments[ticks_].handle() + one, tf::DT_INT32));
     if (verdict_ >= 0) {
       TF_ASSIGN_OR_RETURN(const xla::XlaOp verdict, Test(tracer, next));
       next.push_back(MakeValue(verdict, tf::DT_BOOL));
@@ -224,9 +236,10 @@ class Loop {
   const Construct& construct_;
   const Values inputs_;
   const xla::XlaOp max_trips_;
-  // The inputs, then the trips left and the condition's latest verdict where those are in use.
+  // The inputs, then where in use: the trips left, those done, and the condition's latest verdict.
   Values state_;
   int countdown_ = -1;
+  int ticks_ = -1;
   int verdict_ = -1;
   bool never_runs_ = false;
   absl::Status last_widening_ = absl::InternalError("The loop's resources did not settle");

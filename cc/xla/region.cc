@@ -69,6 +69,7 @@ Boundary::Boundary(Tracer& outer, Values values) : outer(outer), inputs(std::mov
   }
   add(outer.token);
   add(outer.fuel);
+  add(outer.alarm);
 }
 
 xla::XlaOp Boundary::Operand() const {
@@ -121,6 +122,7 @@ Region::Region(const Boundary& boundary, const Function& function)
   }
   if (outer.token != nullptr) tracer.token = Inner(outer.token);
   if (outer.fuel != nullptr) tracer.fuel = Inner(outer.fuel);
+  if (outer.alarm != nullptr) tracer.alarm = Inner(outer.alarm);
   tracer.enlarges_lists = outer.enlarges_lists;
   tracer.in_loop = outer.in_loop;
   tracer.is_conditional = true;

@@ -72,6 +72,8 @@ class Tracer {
   tf::XlaResource* token = nullptr;
   // An int32 gauge, or null. Loops stop once it is not positive, and the results are then void.
   tf::XlaResource* fuel = nullptr;
+  // The flags of an `Alarm`, or null. Loops stop once they are set, and the results are then void.
+  tf::XlaResource* alarm = nullptr;
   // Whether a write beyond the end of a list adds room to it. See growth.h.
   bool enlarges_lists = false;
   bool in_loop = false;
