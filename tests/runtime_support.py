@@ -17,6 +17,15 @@ def adopting():
 
 
 @contextlib.contextmanager
+def compiling_at_once(is_on=True):
+    native.set_compile_at_once(is_on)
+    try:
+        yield
+    finally:
+        native.set_compile_at_once(False)
+
+
+@contextlib.contextmanager
 def recording():
     records = []
     native.start_recording()

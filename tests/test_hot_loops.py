@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_sluice as sluice
-from runtime_support import recording
+from runtime_support import compiling_at_once, recording
 from tf_sluice.library import native
 
 raw = tf.raw_ops
@@ -21,9 +21,8 @@ INTEGERS = [0, 1, -1, 2, -7, 31, 64, 2**31 - 1, -(2**31)]
 
 @pytest.fixture
 def at_once():
-    native.set_compile_at_once(True)
-    yield
-    native.set_compile_at_once(False)
+    with compiling_at_once():
+        yield
 
 
 @contextlib.contextmanager

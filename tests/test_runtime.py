@@ -335,7 +335,8 @@ def test_a_resource_on_another_device_goes_to_stock_kernels(device, is_handed_of
     assert any(reasons) == is_handed_off
 
 
-def test_ctrl_c_and_logical_devices_in_a_process_of_their_own():
-    script = pathlib.Path(__file__).with_name("runtime_process.py")
+@pytest.mark.parametrize("name", ["runtime_process.py", "runtime_load.py"])
+def test_checks_that_need_a_process_of_their_own(name):
+    script = pathlib.Path(__file__).with_name(name)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, script], check=True, timeout=300, env=environment)
+    subprocess.run([sys.executable, script], check=True, timeout=600, env=environment)

@@ -1,4 +1,4 @@
-"""Seeded generators of TF1 programs, hand-wired graphs and damaged graphs."""
+"""Seeded generators of TF1 programs and hand-wired graphs."""
 
 import random
 
@@ -108,42 +108,3 @@ def wired_program(seed):
         return [x, *(value for value, where in values[-4:] if where)]
 
     return build(program)
-
-
-def damaged(graph_def, rng):
-    """A copy with a few random faults, of the kinds that edited or hostile files have."""
-    result = v1.GraphDef()
-    result.CopyFrom(graph_def)
-    bodies = [result.node, *(function.node_def for function in result.library.function)]
-    functions = [function.signature.name for function in result.library.function] + ["missing"]
-    ops = ["Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "ControlTrigger"]
-    ops += ["RefSwitch", "RefMerge", "RefEnter", "Identity", "NoOp", "_SwitchN", "Const", "Assign"]
-    for _ in range(rng.choice([1, 1, 2, 4])):
-        nodes = rng.choice([body for body in bodies if body])
-        node, other = rng.choice(nodes), rng.choice(nodes)
-        alike = rng.choice([each for each in nodes if each.attr.get("T") == node.attr.get("T")])
-        key = rng.choice(sorted(node.attr) or ["T"])
-        fault = rng.randrange(14)
-        if fault < 4 and node.input and alike.input:
-            node.input[rng.randrange(len(node.input))] = rng.choice(alike.input)
-        elif fault == 4 and node.input:
-            del node.input[rng.randrange(len(node.input))]
-        elif fault in (5, 6):
-            node.input.append(rng.choice(["^", "^", "^", ""]) + other.name)
-        elif fault == 7:
-            node.op = rng.choice(ops + functions)
-        elif fault == 8:
-            node.attr[key].i = rng.choice([-1, 0, 3, 2**40])
-        elif fault == 9 and other.attr:
-            node.attr[key].CopyFrom(other.attr[rng.choice(sorted(other.attr))])
-        elif fault == 10:
-            node.attr[key].type = rng.choice([0, 1, 3, 7, 10, 20, 21, 101, 99])
-        elif fault == 11:
-            node.attr["f"].func.name = rng.choice(functions)
-        elif fault == 12:
-            enter = rng.choice([each for each in nodes if each.op == "Enter"] or [node])
-            enter.attr["is_constant"].b ^= rng.random() < 0.5
-            enter.attr["frame_name"].s = other.attr["frame_name"].s
-        else:
-            nodes.remove(node)
-    return result

@@ -10,7 +10,8 @@ import random
 import pytest
 import tensorflow as tf
 import tf_sluice as sluice
-from legacy.random_programs import damaged, nested_program, wired_program
+from damage import damaged
+from legacy.random_programs import nested_program, wired_program
 from legacy.v1_graphs import after, build, check, merge, optimized, repeat, switch
 
 SCALE = int(os.environ.get("SLUICE_FUZZ_SCALE", "1"))
