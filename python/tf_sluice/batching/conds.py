@@ -163,10 +163,7 @@ def _run_branch(
         subset = working_set.WorkingSet(batcher.lanes, mask)
         lanes = subset.lanes.only(subset.gather(mask))
         found = compute(lanes, [(t, subset.narrowed(value)) for t, value in inputs])
-        return [
-            subset.scatter(_stand_in(batcher, t, v.kind).tensor, v.tensor) if v.kind else v.tensor
-            for t, v in zip(outputs, found)
-        ]
+        return [subset.spread(v.tensor) if v.kind else v.tensor for v in found]
 
     def skip() -> list[tf.Tensor]:
         values = (

@@ -27,17 +27,22 @@ _PRODUCTS_PER_STEP = 8
 class WorkingSet:
     def __init__(self, lanes: Lanes, active: tf.Tensor) -> None:
         count = rows.capacity(tf.reduce_sum(tf.cast(active, tf.int32)))
-        self._numbers = active_first(active)[:count]
+        self._active, self._numbers = active, active_first(active)[:count]
         self.lanes = Lanes(count, lanes.options)
         self.lanes.narrowed = self.narrowed
 
     def gather(self, batch: tf.Tensor) -> tf.Tensor:
-        return tf.gather_nd(batch, self._numbers[:, None])
+        return rows.read_rows(batch, self._numbers, 0)
 
     def narrowed(self, value: Value) -> Value:
         if value.lengths is not None:
             return dataclasses.replace(value, lengths=self.gather(value.lengths))
         return Value(self.gather(value.tensor), True) if value.is_batched else value
+
+    def spread(self, gathered: tf.Tensor) -> tf.Tensor:
+        """A whole batch, whose inactive rows hold any of the results."""
+        places = tf.cumsum(tf.cast(self._active, tf.int32)) - 1
+        return rows.read_rows(gathered, tf.maximum(places, 0), 0)
 
     def scatter(self, batch: tf.Tensor, gathered: tf.Tensor) -> tf.Tensor:
         return tf.tensor_scatter_nd_update(batch, self._numbers[:, None], gathered)
