@@ -11,6 +11,9 @@ from tf_sluice.ir.constructs import Options
 
 S = TypeVar("S")
 
+# XLA fuses selects, where each scatter is several kernels to compile.
+_LONGEST_SELECTED_TABLE = 256
+
 
 def as_integer(value: int | tf.Tensor) -> tf.Tensor:
     return tf.cast(value, tf.int64) if tf.is_tensor(value) else tf.constant(value, tf.int64)
@@ -43,6 +46,11 @@ class GraphMachine:
         return tf.raw_ops.GatherV2(params=table, indices=as_integer(index), axis=0)
 
     def put(self, table: tf.Tensor, index: Any, value: Any) -> tf.Tensor:
+        size = table.shape[0]
+        if self._options.for_xla and size is not None and size <= _LONGEST_SELECTED_TABLE:
+            return self.select(
+                tf.equal(self.table(size, stride=1), as_integer(index)), value, table
+            )
         return with_row(table, as_integer(index), as_integer(value))
 
     def repeat(self, test: Callable[[S], Any], step: Callable[[S], S], state: S) -> S:
