@@ -182,3 +182,19 @@ def test_a_loop_without_a_counter_is_batched():
     grow = lambda x: sluice.functional.While([x], is_small, double)[0]
     found = tf.function(lambda xs: tf.vectorized_map(grow, xs))(tf.constant([1.0, 3.0, 11.0]))
     assert found.numpy().tolist() == [16, 12, 11]
+
+
+def test_second_derivative_of_a_loop_whose_counter_has_no_shape():
+    """Each gradient must find what the last made the loop keep, or TensorFlow asks forever."""
+    specs = [tf.TensorSpec(None, tf.int32), tf.TensorSpec([])]
+    test = tf.function(lambda i, y: i < 3).get_concrete_function(*specs)
+    body = tf.function(lambda i, y: [i + 1, y * y]).get_concrete_function(*specs)
+    power = tf.function(lambda x: tf.raw_ops.While(input=[0, x], cond=test, body=body)[1])
+    x = tf.constant(1.0)
+    with sluice.enable(), tf.GradientTape() as outer:
+        outer.watch(x)
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            y = power(x)
+        slope = inner.gradient(y, x)
+    assert outer.gradient(slope, x) == 8 * 7

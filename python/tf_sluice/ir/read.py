@@ -121,7 +121,7 @@ def _is_plain_call(op: tf.Operation) -> bool:
 def _counts_from_zero(carry: Carry) -> bool:
     step = skip_identities(carry.next).op
     return (
-        carry.current.dtype == tf.int32
+        (carry.current.dtype, carry.current.shape.rank) == (tf.int32, 0)
         and step.type in ("Add", "AddV2")
         and skip_identities(step.inputs[0]) is carry.current
         and static.integer_of(step.inputs[1]) == 1
