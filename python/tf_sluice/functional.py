@@ -32,11 +32,11 @@ def If(
     """
     check_callable(then_branch=then_branch, else_branch=else_branch)
 
-    def build(cond: tf.Tensor, inputs: Sequence[Any]) -> Any:
+    def build(cond: tf.Tensor, *inputs: Any) -> Any:
         true, false = (functools.partial(_call, f, inputs) for f in (then_branch, else_branch))
         return conditionals.choose(_truth(cond), true, false, options_for(name or "If"))
 
-    return _run(build, [then_branch, else_branch], tf.convert_to_tensor(cond), inputs)
+    return _run(build, [then_branch, else_branch], [tf.convert_to_tensor(cond), *inputs])
 
 
 @public
@@ -48,11 +48,11 @@ def Case(
         raise ValueError("`branches` must hold at least one function.")
     check_callable(**{f"branch {k}": fn for k, fn in enumerate(branches)})
 
-    def build(index: tf.Tensor, inputs: Sequence[Any]) -> Any:
+    def build(index: tf.Tensor, *inputs: Any) -> Any:
         thunks = [functools.partial(_call, f, inputs) for f in branches]
         return conditionals.choose_by_index(index, thunks, options_for(name or "Case"))
 
-    return _run(build, branches, tf.convert_to_tensor(branch_index), inputs)
+    return _run(build, branches, [tf.convert_to_tensor(branch_index), *inputs])
 
 
 @public
@@ -60,14 +60,14 @@ def While(input_: Sequence[Any], cond: Function, body: Function, name: str | Non
     """Repeats `input_ = body(*input_)` while `cond(*input_)` is true in the sense of `If`."""
     check_callable(cond=cond, body=body)
 
-    def build(_: None, inputs: Sequence[Any]) -> Any:
+    def build(*inputs: Any) -> Any:
         test = lambda *state: _truth(tf.nest.flatten(_call(cond, state))[0])
         step = lambda *state: _call(body, state)
         return loops.repeat(
             test, step, list(inputs), None, None, True, options_for(name or "While")
         )
 
-    return _run(build, [body, cond], None, input_)
+    return _run(build, [body, cond], input_)
 
 
 def _truth(tensor: tf.Tensor) -> tf.Tensor:
@@ -87,13 +87,21 @@ def _call(function: Any, inputs: Sequence[Any]) -> Any:
     return function._call_flat(tensors, captured)
 
 
-def _run(build: Function, functions: Sequence[Any], selector: Any, inputs: Sequence[Any]) -> Any:
+def _run(build: Function, functions: Sequence[Any], inputs: Sequence[Any]) -> Any:
     """Builds the op. Eagerly that takes a trace, which lives as long as the first function."""
-    inputs = tf.nest.map_structure(structure.to_leaf, list(inputs))
+    inputs = list(inputs)
+    is_flat = all(isinstance(t, tf.Tensor) for t in inputs)
+    inputs = inputs if is_flat else tf.nest.map_structure(structure.to_leaf, inputs)
     if not tf.executing_eagerly():
-        return build(selector, inputs)
+        return build(*inputs)
     traces = vars(functions[0]).setdefault("_sluice_traces", {})
     key = (build.__qualname__, *functions[1:])
     if key not in traces:
         traces[key] = tf.function(build, autograph=False)
-    return traces[key](selector, inputs)
+    if not is_flat:
+        return traces[key](*inputs)
+    # Finding the trace through `tf.function` would take longer than a short loop does.
+    typed_key = (key, *((t.dtype, t._shape_tuple()) for t in inputs))
+    if typed_key not in traces:
+        traces[typed_key] = traces[key].get_concrete_function(*inputs)
+    return traces[typed_key]._call_flat(inputs, traces[typed_key].captured_inputs)

@@ -91,30 +91,37 @@ def case(
     predicates, branches = _predicates_and_branches(pred_fn_pairs, exclusive)
     branches += [] if default is None else [default]
     check_callable(**{f"branch {k}": fn for k, fn in enumerate(branches)})
-    with tf.name_scope(options.name):
-        index = _first_true(predicates)
-        checks = []
-        if exclusive:
-            holding = tf.add_n([tf.cast(p, tf.int32) for p in predicates])
-            message = "case: more than 1 conditions evaluated as True, with exclusive=True:"
-            checks.append(tf.debugging.Assert(holding <= 1, [message, tf.stack(predicates)]))
-        if default is None:
-            message = "case: None of conditions evaluated as True, and there is no default."
-            checks.append(tf.debugging.Assert(index < len(predicates), [message]))
-    with tf.control_dependencies([check for check in checks if check is not None]):
-        result = choose_by_index(index, branches, options)
-    is_singleton = isinstance(result, (list, tuple)) and len(result) == 1
-    return result[0] if is_singleton and not strict and tf.executing_eagerly() else result
-
-
-def _first_true(predicates: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The position of the first predicate that holds, or their number if none does."""
     if tf.executing_eagerly():
-        return tf.constant(next((k for k, p in enumerate(predicates) if p), len(predicates)))
-    index = tf.constant(len(predicates))
+        holding = [k for k, predicate in enumerate(predicates) if predicate]
+        if (exclusive and len(holding) > 1) or (default is None and not holding):
+            _first_true(predicates, exclusive, default is None)  # Raises.
+        index = holding[0] if holding else len(predicates)
+        result = (
+            choose_by_index(index, branches, options) if needs_graph(options) else branches[index]()
+        )
+        is_singleton = isinstance(result, (list, tuple)) and len(result) == 1
+        return result[0] if is_singleton and not strict else result
+    with tf.name_scope(options.name):
+        index, checks = _first_true(predicates, exclusive, default is None)
+    with tf.control_dependencies(checks):
+        return choose_by_index(index, branches, options)
+
+
+def _first_true(
+    predicates: Sequence[tf.Tensor], at_most_one: bool, at_least_one: bool
+) -> tuple[Any, list[tf.Operation]]:
+    """The position of the first predicate that holds, or else their number, and the checks."""
+    index, checks = tf.constant(len(predicates)), []
     for k in reversed(range(len(predicates))):
         index = tf.where(predicates[k], k, index)
-    return index
+    if at_most_one:
+        holding = tf.add_n([tf.cast(p, tf.int32) for p in predicates])
+        message = "case: more than 1 conditions evaluated as True, with exclusive=True:"
+        checks.append(tf.debugging.Assert(holding <= 1, [message, tf.stack(predicates)]))
+    if at_least_one:
+        message = "case: None of conditions evaluated as True, and there is no default."
+        checks.append(tf.debugging.Assert(index < len(predicates), [message]))
+    return index, checks
 
 
 def choose(pred: Any, true_fn: Thunk, false_fn: Thunk, options: Options) -> Any:
@@ -140,7 +147,8 @@ def choose_by_index(index: Any, branches: Sequence[Thunk], options: Options) -> 
     if needs_graph(options):
         return run_traced(lambda: choose_by_index(index, branches, options))
     if tf.executing_eagerly():
-        return branches[int(index) if 0 <= int(index) < len(branches) else -1]()
+        chosen = int(index)
+        return branches[chosen if 0 <= chosen < len(branches) else -1]()
     with tf.name_scope(options.name):
         if index.dtype != tf.int32:
             # Clamped first, so that no large index wraps into range.
