@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from runtime_support import adopted, kernel_runs, recording, repeat
 from support import assert_same
 
@@ -163,7 +165,7 @@ def test_lists():
     item = [1.0, 2.0]
     indices = [(1, 1), (1, 2), (3, 0), (0, 3)]
     cases = [(*pair, item) for pair in indices] + [(0, 0, [1.0])]
-    check(write_and_read, *cases, on_kernels=["TensorListReserve"])
+    check(write_and_read, *cases, on_kernels=["TensorListSetItem"])
 
     def push_and_pop(limit, item):
         stack = ops.EmptyTensorList(
@@ -253,3 +255,44 @@ def test_gather_and_lookup():
     check(table.lookup, ["b"], ["c"], [["a", "z"] * 10])
     names = tf.lookup.KeyValueTensorInitializer(np.int64([1]), ["one"])
     check(tf.lookup.StaticHashTable(names, "?").lookup, [np.int64(1)], [np.int64([1, 2])])
+
+
+LIST_EDITS = st.tuples(
+    st.sampled_from(["set", "set", "set", "set_scaled", "get", "stack", "fork", "gather", "push"]),
+    st.integers(0, 3),
+)
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(["reserve", "unstack"]),
+    st.sampled_from([1, 5, 16, 100]),
+    st.sampled_from([[], [0, 1], [3, 2], [0, 1, 2, 3]]),
+    st.lists(LIST_EDITS, max_size=6),
+)
+def test_no_edit_of_a_list_shows_in_what_was_read_before(origin, width, filled, edits):
+    def function(rows):
+        read = {"element_shape": [width], "element_dtype": tf.float32}
+        if origin == "reserve":
+            items = ops.TensorListReserve(num_elements=tf.shape(rows)[0], **read)
+        else:
+            items = ops.TensorListFromTensor(tensor=rows + 1, element_shape=[width])
+        seen, forks = [], []
+        for k, (edit, index) in enumerate([*(("set", i) for i in filled), *edits]):
+            if edit in ("set", "set_scaled"):
+                item = rows[index] - k if edit == "set" else 2 * (seen or [rows])[-1][0]
+                items = ops.TensorListSetItem(input_handle=items, index=index, item=item)
+            elif edit == "get":
+                seen.append(ops.TensorListGetItem(input_handle=items, index=index, **read)[None])
+            elif edit == "stack":
+                seen.append(ops.TensorListStack(input_handle=items, **read))
+            elif edit == "gather":
+                seen.append(ops.TensorListGather(input_handle=items, indices=[index], **read))
+            elif edit == "push":
+                items = ops.TensorListPushBack(input_handle=items, tensor=rows[index])
+            else:
+                forks.append(ops.TensorListSetItem(input_handle=items, index=index, item=rows[0]))
+        return seen, [ops.TensorListStack(input_handle=h, **read) for h in (*forks, items)]
+
+    rows = tf.reshape(tf.range(4.0 * width), [4, width])
+    assert_same(planned(function, rows)(rows), function(rows))

@@ -8,6 +8,7 @@
 #include "cc/xla/hot/control.h"
 
 PYBIND11_MODULE(_native, module) {
+  module.attr("EXECUTOR") = sluice::kExecutorName;
   module.def("is_enabled", &sluice::IsEnabled);
   module.def("set_enabled", &sluice::SetEnabled);
   module.def("is_compiling", &sluice::jit::IsCompilingInBackground);

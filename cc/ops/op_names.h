@@ -14,6 +14,8 @@ inline constexpr char kSourceAttr[] = "_sluice_source";
 inline constexpr char kCompileAttr[] = "_sluice_compile";
 // True in a session's graph, where a stateful op that nothing depends on does not run.
 inline constexpr char kPrunesEffectsAttr[] = "_sluice_prunes_effects";
+// Marks a plan that never waits for another op, and so may run on any thread.
+inline constexpr char kIndependentAttr[] = "_sluice_independent";
 inline constexpr char kMustCompileAttr[] = "_XlaMustCompile";
 
 // How deep calls and control flow may nest.
@@ -40,6 +42,10 @@ constexpr FlowKind FlowKindOf(std::string_view op) {
   if (op == "Case" || op == "StatelessCase") return FlowKind::kCase;
   if (op == "While" || op == "StatelessWhile") return FlowKind::kWhile;
   return FlowKind::kNone;
+}
+
+constexpr bool IsPlannedOp(std::string_view op) {
+  return IsSluiceOp(op) && FlowKindOf(op) != FlowKind::kNone;
 }
 
 constexpr bool IsCallOp(std::string_view op) {

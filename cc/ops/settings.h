@@ -4,6 +4,9 @@
 
 namespace sluice {
 
+// The `executor_type` that runs a planned function on the thread that calls it.
+inline constexpr char kExecutorName[] = "SLUICE";
+
 // Whether `sluice.enable()` is in force, so that graphs without Sluice ops may be changed.
 bool IsEnabled();
 void SetEnabled(bool enabled);

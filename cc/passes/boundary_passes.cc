@@ -17,9 +17,7 @@ using tensorflow::Edge;
 using tensorflow::Graph;
 using tensorflow::Node;
 
-bool IsPlanned(const Node* node) {
-  return IsSluiceOp(node->type_string()) && FlowKindOf(node->type_string()) != FlowKind::kNone;
-}
+bool IsPlanned(const Node* node) { return IsPlannedOp(node->type_string()); }
 
 bool HasReaders(const Node& node) {
   return absl::c_any_of(node.out_edges(), [](const Edge* edge) { return !edge->dst()->IsSink(); });

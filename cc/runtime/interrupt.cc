@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include <atomic>
+#include <future>
 #include <mutex>
 #include <utility>
 
@@ -61,7 +62,8 @@ bool InterruptWatch::ShouldStop() {
   const int count = signal_count.load(std::memory_order_relaxed);
   if (std::exchange(signals_seen_, count) == count) return false;
   const InterruptPolicy should_stop = policy.load();
-  return should_stop != nullptr && should_stop();
+  // This may be the main thread, where any Python code would itself act on the signal.
+  return should_stop != nullptr && std::async(std::launch::async, should_stop).get();
 }
 
 }  // namespace sluice

@@ -1,7 +1,6 @@
 // Also holds the kernels that the graph pass picks for list ops next to a planned op.
 #include "cc/runtime/list_rows.h"
 
-#include <atomic>
 #include <cstdlib>
 #include <typeinfo>
 
@@ -23,11 +22,6 @@ using tensorflow::core::RefCountPtr;
 
 // Kernels insist that every tensor is aligned, so shorter rows are padded.
 constexpr size_t kAlignment = 64;
-constexpr size_t kMinRows = 4;
-// Larger items cost more to copy than to allocate.
-constexpr size_t kMaxCopiedRowBytes = 256 << 10;
-// A loop may end long before it has filled its list.
-constexpr size_t kMaxBlockBytes = size_t{1} << 30;
 
 class Rows;
 
@@ -44,10 +38,10 @@ class RowBuffer final : public TensorBuffer {
   Rows& rows;
 };
 
-// Where the buffer of one row lives. A row is given out once, so its elements never change.
+// Where the buffer of one row lives.
 struct Cell {
   alignas(RowBuffer) char buffer[sizeof(RowBuffer)];
-  std::atomic<Rows*> owner;
+  Rows* owner;
 };
 
 // Lives until the last of its rows is gone.
@@ -58,21 +52,7 @@ class Rows final : public tensorflow::core::RefCounted {
                                 size_t count, size_t stride) {
     void* cells = block.IsInitialized() ? std::calloc(count, sizeof(Cell)) : nullptr;
     if (cells == nullptr) return nullptr;
-    return RefCountPtr<Rows>(
-        new Rows(block, dtype, shape, count, stride, static_cast<Cell*>(cells)));
-  }
-
-  static RefCountPtr<Rows> Allocate(DataType dtype, const TensorShape& shape, size_t count,
-                                    OpKernelContext* context) {
-    const size_t bytes = shape.num_elements() * tensorflow::DataTypeSize(dtype);
-    const size_t stride = (bytes + kAlignment - 1) / kAlignment * kAlignment;
-    if (count < kMinRows || bytes == 0 || bytes > kMaxCopiedRowBytes ||
-        count > kMaxBlockBytes / stride) {
-      return nullptr;
-    }
-    const Tensor block(context->device()->GetAllocator({}), tensorflow::DT_UINT8,
-                       {static_cast<int64_t>(count * stride)});
-    return Over(block, dtype, shape, count, stride);
+    return RefCountPtr<Rows>(new Rows(block, dtype, shape, stride, static_cast<Cell*>(cells)));
   }
 
   // Null unless `item` lies in a row.
@@ -89,8 +69,9 @@ class Rows final : public tensorflow::core::RefCounted {
 
   char* address(size_t row) const { return first + row * stride; }
 
-  std::optional<Tensor> Take(size_t row) {
-    if (cells_[row].owner.exchange(this, std::memory_order_relaxed) != nullptr) return std::nullopt;
+  // Once for each row.
+  Tensor Take(size_t row) {
+    cells_[row].owner = this;
     Ref();
     return Tensor(
         dtype, tensor_shape,
@@ -101,20 +82,15 @@ class Rows final : public tensorflow::core::RefCounted {
   char* const first;
   const DataType dtype;
   const TensorShape tensor_shape;
-  const Shape shape;
-  const size_t count;
   const size_t stride;
   const size_t row_bytes;
 
  private:
-  Rows(const Tensor& block, DataType dtype, const TensorShape& shape, size_t count, size_t stride,
-       Cell* cells)
+  Rows(const Tensor& block, DataType dtype, const TensorShape& shape, size_t stride, Cell* cells)
       : root(const_cast<TensorBuffer*>(DMAHelper::buffer(&block))->root_buffer()),
         first(static_cast<char*>(block.data())),
         dtype(dtype),
         tensor_shape(shape),
-        shape(shape.dim_sizes()),
-        count(count),
         stride(stride),
         row_bytes(shape.num_elements() * tensorflow::DataTypeSize(dtype)),
         cells_(cells) {
@@ -124,34 +100,12 @@ class Rows final : public tensorflow::core::RefCounted {
   Cell* const cells_;
 };
 
-void RowBuffer::operator delete(void* buffer) {
-  static_cast<Cell*>(buffer)->owner.load(std::memory_order_relaxed)->Unref();
-}
+void RowBuffer::operator delete(void* buffer) { static_cast<Cell*>(buffer)->owner->Unref(); }
 size_t RowBuffer::size() const { return rows.row_bytes; }
 TensorBuffer* RowBuffer::root_buffer() { return rows.root; }
 bool RowBuffer::OwnsMemory() const { return rows.root->OwnsMemory(); }
 void RowBuffer::FillAllocationDescription(tensorflow::AllocationDescription* description) const {
   rows.root->FillAllocationDescription(description);
-}
-
-bool IsPlain(DataType dtype) {
-  return tensorflow::DataTypeCanUseMemcpy(dtype) && tensorflow::DataTypeSize(dtype) > 0;
-}
-
-// Reads a list op's `element_shape`, in which a scalar -1 stands for any rank.
-std::optional<PartialTensorShape> ReadElementShape(const Tensor& tensor) {
-  if (tensor.dims() > 1 || tensor.NumElements() > 200) return std::nullopt;
-  Dims dims(tensor.NumElements());
-  for (int i = 0; i < dims.size(); ++i) {
-    dims[i] = tensor.dtype() == tensorflow::DT_INT32 ? tensor.unaligned_flat<int32_t>()(i)
-                                                     : tensor.unaligned_flat<int64_t>()(i);
-    if (dims[i] < -1) return std::nullopt;
-  }
-  PartialTensorShape shape;
-  const bool is_valid = tensor.dims() == 0
-                            ? dims[0] == -1
-                            : PartialTensorShape::BuildPartialTensorShape(dims, &shape).ok();
-  return is_valid ? std::optional(shape) : std::nullopt;
 }
 
 // The block that holds just these items, in order and without gaps, if there is one.
@@ -169,26 +123,42 @@ TensorBuffer* CommonBlock(const std::vector<Tensor>& items) {
 
 }  // namespace
 
-std::optional<Tensor> CopyToRow(const std::vector<Tensor>& items, size_t position,
-                                const Value& item, Frame& frame) {
-  if (items.size() < kMinRows || position >= items.size() || !item.is_plain()) return std::nullopt;
-  const size_t last = items.size() - 1;
-  Rows* rows = position > 0 ? Rows::Of(items[position - 1]) : nullptr;
-  if (rows == nullptr && position < last) rows = Rows::Of(items[position + 1]);
-  RefCountPtr<Rows> created;
-  if (rows == nullptr && (position == 0 || position == last) &&
-      items[position == 0 ? 1 : last - 1].dtype() == tensorflow::DT_INVALID) {
-    created = Rows::Allocate(item.dtype(), TensorShape(item.shape().dims()), items.size(),
-                             frame.context());
-    rows = created.get();
+bool IsPlain(DataType dtype) {
+  return tensorflow::DataTypeCanUseMemcpy(dtype) && tensorflow::DataTypeSize(dtype) > 0;
+}
+
+std::optional<PartialTensorShape> ReadElementShape(const Tensor& tensor) {
+  if (tensor.dims() > 1 || tensor.NumElements() > 200) return std::nullopt;
+  Dims dims(tensor.NumElements());
+  for (int i = 0; i < dims.size(); ++i) {
+    dims[i] = tensor.dtype() == tensorflow::DT_INT32 ? tensor.unaligned_flat<int32_t>()(i)
+                                                     : tensor.unaligned_flat<int64_t>()(i);
+    if (dims[i] < -1) return std::nullopt;
   }
-  if (rows == nullptr || rows->count != items.size() || rows->dtype != item.dtype() ||
-      rows->shape != item.shape()) {
-    return std::nullopt;
+  PartialTensorShape shape;
+  const bool is_valid = tensor.dims() == 0
+                            ? dims[0] == -1
+                            : PartialTensorShape::BuildPartialTensorShape(dims, &shape).ok();
+  return is_valid ? std::optional(shape) : std::nullopt;
+}
+
+bool AppendRows(const Tensor& tensor, std::vector<Tensor>& items) {
+  TensorShape shape = tensor.shape();
+  shape.RemoveDim(0);
+  const size_t count = tensor.dim_size(0), row_bytes = tensor.TotalBytes() / count;
+  const size_t stride = (row_bytes + kAlignment - 1) / kAlignment * kAlignment;
+  const bool is_aligned = stride == row_bytes && tensor.IsAligned();
+  const Tensor block =
+      is_aligned ? tensor : Tensor(tensorflow::DT_UINT8, {static_cast<int64_t>(count * stride)});
+  const RefCountPtr<Rows> rows = Rows::Over(block, tensor.dtype(), shape, count, stride);
+  if (rows == nullptr) return false;
+  for (size_t i = 0; i < count; ++i) {
+    if (!is_aligned) {
+      std::memcpy(rows->address(i), tensor.tensor_data().data() + i * row_bytes, row_bytes);
+    }
+    items.push_back(rows->Take(i));
   }
-  std::optional<Tensor> row = rows->Take(position);
-  if (row) std::memcpy(rows->address(position), item.data(), rows->row_bytes);
-  return row;
+  return true;
 }
 
 std::optional<Tensor> StackList(const Tensor& handle, const Tensor& element_shape, DataType dtype,
@@ -221,8 +191,10 @@ std::optional<Tensor> StackList(const Tensor& handle, const Tensor& element_shap
   return stacked;
 }
 
-std::optional<Tensor> UnstackTensor(const Tensor& tensor, const Tensor& element_shape,
-                                    OpKernelContext* context) {
+namespace {
+
+// What `TensorListFromTensor` gives for a plain tensor that is not empty.
+std::optional<Tensor> UnstackTensor(const Tensor& tensor, const Tensor& element_shape) {
   if (!IsPlain(tensor.dtype()) || tensor.dims() == 0 || tensor.NumElements() == 0) {
     return std::nullopt;
   }
@@ -230,27 +202,15 @@ std::optional<Tensor> UnstackTensor(const Tensor& tensor, const Tensor& element_
   shape.RemoveDim(0);
   const std::optional<PartialTensorShape> declared = ReadElementShape(element_shape);
   if (!declared || !declared->IsCompatibleWith(shape)) return std::nullopt;
-  const size_t count = tensor.dim_size(0), row_bytes = tensor.TotalBytes() / count;
-  const char* elements = static_cast<const char*>(tensor.data());
-  const bool is_aligned = (row_bytes | reinterpret_cast<uintptr_t>(elements)) % kAlignment == 0;
-  const RefCountPtr<Rows> rows = is_aligned
-                                     ? Rows::Over(tensor, tensor.dtype(), shape, count, row_bytes)
-                                     : Rows::Allocate(tensor.dtype(), shape, count, context);
-  if (rows == nullptr) return std::nullopt;
   TensorList list;
   list.element_dtype = tensor.dtype();
   list.element_shape = *declared;
-  list.tensors().reserve(count);
-  for (size_t i = 0; i < count; ++i) {
-    if (!is_aligned) std::memcpy(rows->address(i), elements + i * row_bytes, row_bytes);
-    list.tensors().push_back(*rows->Take(i));
-  }
+  list.tensors().reserve(tensor.dim_size(0));
+  if (!AppendRows(tensor, list.tensors())) return std::nullopt;
   Tensor handle(tensorflow::DT_VARIANT, {});
   handle.scalar<tensorflow::Variant>()() = std::move(list);
   return handle;
 }
-
-namespace {
 
 // Leaves what the functions above decline to TensorFlow's kernel for the same node.
 class ListKernel : public tensorflow::OpKernel {
@@ -270,7 +230,7 @@ class ListKernel : public tensorflow::OpKernel {
   void Compute(OpKernelContext* context) override {
     std::optional<Tensor> result =
         stacks_ ? StackList(context->input(0), context->input(1), output_type(0), count_, context)
-                : UnstackTensor(context->input(0), context->input(1), context);
+                : UnstackTensor(context->input(0), context->input(1));
     result ? context->set_output(0, *std::move(result)) : stock_->Compute(context);
   }
 

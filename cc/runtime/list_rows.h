@@ -13,20 +13,19 @@
 
 namespace sluice {
 
-// Copies `item` into the row meant for `items[position]`. Gives nothing unless the list is being
-// filled in order from one end, with items of one shape.
-std::optional<tensorflow::Tensor> CopyToRow(const std::vector<tensorflow::Tensor>& items,
-                                            size_t position, const Value& item, Frame& frame);
+// Whether the elements can be copied as bytes.
+bool IsPlain(DataType dtype);
+
+// Reads a list op's `element_shape`, in which a scalar -1 stands for any rank.
+std::optional<tensorflow::PartialTensorShape> ReadElementShape(const tensorflow::Tensor& tensor);
+
+// Appends the rows of a plain tensor that is not empty. Returns false when memory is short.
+bool AppendRows(const tensorflow::Tensor& tensor, std::vector<tensorflow::Tensor>& items);
 
 // What `TensorListStack` gives for a list that is full of plain items of one shape.
 std::optional<tensorflow::Tensor> StackList(const tensorflow::Tensor& list,
                                             const tensorflow::Tensor& element_shape, DataType dtype,
                                             int64_t count, tensorflow::OpKernelContext* context);
-
-// What `TensorListFromTensor` gives for a plain tensor that is not empty.
-std::optional<tensorflow::Tensor> UnstackTensor(const tensorflow::Tensor& tensor,
-                                                const tensorflow::Tensor& element_shape,
-                                                tensorflow::OpKernelContext* context);
 
 }  // namespace sluice
 

@@ -1,6 +1,7 @@
 #include "cc/runtime/plan.h"
 
 #include "cc/ops/op_names.h"
+#include "cc/runtime/blocks.h"
 #include "cc/runtime/kernel.h"
 #include "cc/runtime/live_inputs.h"
 #include "cc/runtime/sequence.h"
@@ -74,7 +75,11 @@ class Plan::Instance {
 };
 
 Plan::Plan() = default;
-Plan::~Plan() = default;
+
+Plan::~Plan() {
+  idle_.clear();
+  ReleaseSpareBlocks();
+}
 
 absl::StatusOr<std::unique_ptr<Plan>> Plan::Make(OpKernelContext* context, KernelTable& kernels) {
   std::unique_ptr<Plan> plan(new Plan);

@@ -211,6 +211,7 @@ class Pruner {
 void MarkInvariants(Block& block, const Op* loop) {
   for (Op* op : block.ops) {
     bool is_invariant = true;
+    op->is_repeated = loop != nullptr;
     if (loop != nullptr) {
       const int varying = (loop->effects & kWrites) != 0 ? ~0 : ~kReads;
       is_invariant = op->kind == Op::kKernel && (op->effects & varying) == 0;

@@ -54,7 +54,8 @@ std::vector<std::pair<Construct, Statistics>> StopRecording() {
 }
 
 void Record(const tensorflow::NodeDef& node, const Statistics& statistics) {
-  if (!IsRecording()) return;
+  // The plan around a function's constructs is not one of them.
+  if (!IsRecording() || node.attr().contains(kIndependentAttr)) return;
   const auto source = node.attr().find(kSourceAttr);
   Records& records = GlobalRecords();
   std::lock_guard lock(records.mutex);

@@ -49,6 +49,8 @@ struct Node {
   std::vector<const Wire*> inputs;
   std::vector<const Wire*> outputs;
   const tensorflow::NodeDef* def = nullptr;
+  // Whether a loop repeats it while its invariant inputs stay the same.
+  bool is_repeated = false;
 
   // Each gives zero or empty for an attribute that the node lacks.
   int64_t int_attr(std::string_view name) const;

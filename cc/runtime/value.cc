@@ -2,17 +2,19 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <new>
 #include <typeinfo>
 #include <utility>
 
+#include "cc/runtime/blocks.h"
+#include "cc/runtime/dense_list.h"
 #include "tensorflow/core/common_runtime/dma_helper.h"
 #include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_handle.h"
 #include "tensorflow/core/framework/tensor.h"
 #include "tensorflow/core/framework/variant.h"
+#include "tensorflow/core/util/util.h"
 
 namespace sluice {
 namespace {
@@ -24,8 +26,9 @@ using tensorflow::TensorShape;
 using BufferPtr = tensorflow::core::RefCountPtr<TensorBuffer>;
 
 constexpr size_t kAlignment = 64;
-// Larger buffers come from the device's allocator, whose cost their use outweighs.
+// A frame keeps no larger buffers to itself.
 constexpr size_t kMaxPooledBytes = 256 << 10;
+constexpr int64_t kMaxBytes = int64_t{1} << 56;
 constexpr size_t kPoolBytes = 4 << 20;
 constexpr size_t kIdlePoolBytes = 64 << 10;
 
@@ -47,13 +50,13 @@ class PooledBuffer final : public TensorBuffer {
  public:
   static PooledBuffer* New(int size_class) {
     size_t space = CapacityOf(size_class) + kAlignment;
-    void* memory = std::malloc(sizeof(PooledBuffer) + space);
+    void* memory = AllocateBlock(sizeof(PooledBuffer) + space);
     if (memory == nullptr) return nullptr;
     void* data = static_cast<char*>(memory) + sizeof(PooledBuffer);
     std::align(kAlignment, CapacityOf(size_class), data, space);
     return new (memory) PooledBuffer(data, size_class);
   }
-  static void operator delete(void* memory) { std::free(memory); }
+  static void operator delete(void* memory) { FreeBlock(memory); }
 
   size_t size() const override { return bytes; }
   TensorBuffer* root_buffer() override { return this; }
@@ -229,12 +232,17 @@ void Frame::ReleaseBuffer(Value& value) {
 void* Frame::AllocateBytes(Value& out, const Shape& shape) {
   Release(out);
   int64_t bytes;
-  if (__builtin_mul_overflow(shape.size(), int64_t{out.element_bytes_}, &bytes)) return nullptr;
+  if (__builtin_mul_overflow(shape.size(), int64_t{out.element_bytes_}, &bytes) ||
+      bytes > kMaxBytes) {
+    return nullptr;
+  }
   if (bytes <= (out.is_plain_ ? Value::kInlineBytes : 0)) {
     out.shape_ = shape;
     return out.data_ = out.inline_;
   }
-  out.is_pooled_ = out.is_plain_ && bytes <= kMaxPooledBytes;
+  // With oneDNN comes an allocator that keeps large blocks itself, for all of TensorFlow to reuse.
+  static const bool allocator_keeps_blocks = tensorflow::IsMKLEnabled();
+  out.is_pooled_ = out.is_plain_ && (bytes <= kMaxPooledBytes || !allocator_keeps_blocks);
   if (out.is_pooled_) {
     out.buffer_ = pool_->Take(bytes);
     if (out.buffer_ == nullptr) return nullptr;
@@ -331,6 +339,10 @@ void Frame::Import(const Tensor& tensor, Value& out) {
 }
 
 bool Frame::Export(const Value& in, Tensor& tensor) {
+  if (DenseList* dense = in.dtype_ == tensorflow::DT_VARIANT ? DenseList::In(in) : nullptr) {
+    const std::optional<Tensor> list = dense->ToTensorList(*this);
+    return list && tensor.CopyFrom(*list, ToTensorShape(in.shape_));
+  }
   const size_t bytes = in.bytes();
   TensorBuffer* buffer = in.buffer_;
   if (bytes == 0) {

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "cc/xla/rows.h"
+#include "cc/runtime/list_rows.h"
 #include "cc/xla/values.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
 #include "tensorflow/core/framework/tensor_util.h"
@@ -88,7 +88,17 @@ absl::StatusOr<tf::TensorList> CopyOut(const std::vector<tf::Tensor>& buffers, i
   if (length < capacity) list.max_num_elements = capacity;
   list.tensors().reserve(length);
   if (is_innermost) {
-    TF_RETURN_IF_ERROR(AppendRows(data, element, position * capacity, length, list.tensors()));
+    if (length == 0 || element.num_elements() == 0) {
+      list.tensors().resize(length, tf::Tensor(data.dtype(), element));
+      return list;
+    }
+    element.InsertDim(0, data.NumElements() / element.num_elements());
+    tf::Tensor rows;
+    if (!rows.CopyFrom(data, element) ||
+        !AppendRows(rows.Slice(position * capacity, position * capacity + length),
+                    list.tensors())) {
+      return absl::ResourceExhaustedError("No memory for the elements of a list");
+    }
     return list;
   }
   for (int64_t i = position * capacity; i < position * capacity + length; ++i) {
@@ -176,6 +186,23 @@ absl::StatusOr<HostValue> PackList(const tf::TensorList& list, const HostValue* 
   }
   TF_RETURN_IF_ERROR(CopyIn(list, layout, 0, 0, value.buffers));
   return value;
+}
+
+absl::StatusOr<HostValue> PackRows(const tf::Tensor& rows) {
+  HostValue list{HostValue::kList, rows.dtype(), {rows, tf::Tensor(int32_t(rows.dim_size(0)))}};
+  list.shape = xla::ShapeUtil::MakeNil();
+  for (const tf::Tensor& buffer : list.buffers) {
+    TF_ASSIGN_OR_RETURN(*list.shape.add_tuple_shapes(),
+                        tf::TensorShapeToXLAShape(buffer.dtype(), buffer.shape()));
+  }
+  return list;
+}
+
+const tf::Tensor* FullRows(const HostValue& list) {
+  const bool is_full = list.kind == HostValue::kList && list.buffers.size() == 2 &&
+                       list.buffers[0].NumElements() > 0 &&
+                       PackedLength(list) == list.buffers[0].dim_size(0);
+  return is_full ? &list.buffers[0] : nullptr;
 }
 
 absl::StatusOr<tf::Tensor> UnpackList(const HostValue& value, const tf::TensorList* original) {

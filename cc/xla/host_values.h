@@ -53,6 +53,11 @@ const tf::TensorList* AsList(const tf::Tensor& tensor);
 absl::StatusOr<HostValue> PackList(const tf::TensorList& list, const HostValue* room = nullptr,
                                    int64_t max_bytes = INT64_MAX);
 
+// The list of the rows of an aligned tensor, and back. `FullRows` is null if there is room for
+// more.
+absl::StatusOr<HostValue> PackRows(const tf::Tensor& rows);
+const tf::Tensor* FullRows(const HostValue& list);
+
 // The result takes its declared shape and maximum length from `original`, if given. Slots that were
 // never written hold zeros.
 absl::StatusOr<tf::Tensor> UnpackList(const HostValue& value, const tf::TensorList* original);

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_sluice import batching, dialect
 from tf_sluice import tf_internals as internals
+from tf_sluice.calls import executor, shortcuts
 from tf_sluice.derivatives import accumulators, forward_calls, registration
 from tf_sluice.frontend import conditionals, loops, sequences
 from tf_sluice.frontend.entry import options_for, public
@@ -178,8 +179,20 @@ _switch = _Switch()
 # Forward mode needs these two with or without `enable`. The first differs from TensorFlow's rule
 # only inside Sluice's bodies and where that raises, the second only for functions with our loops.
 internals.pywrap_tfe.TFE_Py_RegisterJVPFunction(accumulators.plain_op_tangents)
-_Function = internals.concrete_function.ConcreteFunction
-_Function._call_flat = forward_calls.with_forward_mode(_Function._call_flat)
+_Concrete = internals.concrete_function.ConcreteFunction
+_Concrete._call_flat = forward_calls.with_forward_mode(_Concrete._call_flat)
+
+# These pass on every call of a function that has no control flow of ours.
+_Atomic = internals.atomic_function.AtomicFunction
+_Function = internals.polymorphic_function.Function
+_Atomic.call_flat = executor.with_executor(_Atomic.call_flat)
+_Concrete._call_flat = shortcuts.with_watch(_Concrete._call_flat)
+_Concrete.__call__ = shortcuts.with_shortcuts(_Concrete.__call__)
+_tracebacks = internals.traceback_utils
+_Function.__call__ = _tracebacks.filter_traceback(
+    shortcuts.with_shortcuts(_Function.__call__.__wrapped__)
+)
+_tracebacks._EXCLUDED_PATHS += (executor.__file__, shortcuts.__file__, forward_calls.__file__)
 
 
 @public

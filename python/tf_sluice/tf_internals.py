@@ -10,12 +10,19 @@ from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.eager import (
     backprop,
     backprop_util,
+    cancellation,
     context,
+    execute,
     forwardprop,
     forwardprop_util,
     record,
 )
-from tensorflow.python.eager.polymorphic_function import atomic_function, concrete_function
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    concrete_function,
+    eager_function_run,
+    polymorphic_function,
+)
 from tensorflow.python.framework import (
     auto_control_deps,
     auto_control_deps_utils,
@@ -43,8 +50,10 @@ from tensorflow.python.ops import (
     while_v2,
 )
 from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.profiler import trace
 from tensorflow.python.saved_model import (
     fingerprinting_utils,
     function_deserialization,
+    save_context,
 )
-from tensorflow.python.util import nest, variable_utils
+from tensorflow.python.util import nest, traceback_utils, variable_utils

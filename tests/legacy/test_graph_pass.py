@@ -71,7 +71,7 @@ def test_the_pass_converts_a_function():
         (executed,) = context.export_run_metadata().function_graphs[-1].partition_graphs
         context.disable_run_metadata()
     assert got[0] == 2.5
-    assert "SluiceStatelessIf" in ops_in(executed)
+    assert ops_in(executed) == ["_Arg", "Const", "SluiceStatelessCase", "_Retval"]
 
 
 def test_the_function_of_an_xla_launch_is_converted_where_stock_fails():

@@ -5,6 +5,7 @@
 // cancellation. It never raises: after a stretch that goes wrong, the step list runs the same
 // iterations from the same state and meets the real error.
 #include "cc/runtime/clock.h"
+#include "cc/runtime/dense_list.h"
 #include "cc/runtime/loop_engine.h"
 #include "cc/runtime/statistics.h"
 #include "cc/xla/hot/background.h"
@@ -103,6 +104,10 @@ void Schedule(const std::shared_ptr<HotLoop>& loop, std::function<void(HotLoop&)
 int64_t BytesOf(const HostValue& value) {
   const xla::Shape& data = value.shape.IsTuple() ? value.shape.tuple_shapes(0) : value.shape;
   return data.IsArray() ? xla::ShapeUtil::ByteSizeOf(data) : 0;
+}
+
+const DenseList* DenseListIn(const sluice::Value& value) {
+  return value.dtype() == tf::DT_VARIANT && value.rank() == 0 ? DenseList::In(value) : nullptr;
 }
 
 void Specialize(HotLoop& loop, const Standalone& standalone, Specialization& specialization,
@@ -227,10 +232,19 @@ class Runner : public LoopRunner {
                                    int64_t trips, Progress& progress) {
     const int64_t start_ns = NowNs();
     std::vector<tf::Tensor> inputs(state.size());
-    for (int i = 0; i < state.size(); ++i) {
-      if (state[i] != nullptr && !frame.Export(*state[i], inputs[i])) return false;
-    }
     std::vector<HostValue> packed(state.size(), {HostValue::kAbsent});
+    for (int i = 0; i < state.size(); ++i) {
+      if (state[i] == nullptr) continue;
+      if (const DenseList* list = standalone->grows_lists ? nullptr : DenseListIn(*state[i])) {
+        const std::optional<tf::Tensor> rows = list->ToPadded(kMaxCopiedBytes, frame);
+        if (rows) {
+          TF_ASSIGN_OR_RETURN(packed[i], PackRows(*rows));
+          continue;
+        }
+        if (!list->is_blank()) return absl::ResourceExhaustedError("The state is too large");
+      }
+      if (!frame.Export(*state[i], inputs[i])) return false;
+    }
     TF_ASSIGN_OR_RETURN(const int64_t room, Pack(*standalone, inputs, packed));
     if (trips == 0 && absl::c_any_of(packed, [](const HostValue& value) {
           return value.kind == HostValue::kList && value.buffers.empty();
@@ -283,7 +297,8 @@ class Runner : public LoopRunner {
     return (NowNs() - start_ns) * kOverheadShare < kStretchNs;
   }
 
-  // Packs all but the variables. Returns how many iterations the growing lists have room for.
+  // Packs the rest but for the variables. Returns how many iterations the growing lists have room
+  // for.
   absl::StatusOr<int64_t> Pack(const Standalone& standalone, absl::Span<const tf::Tensor> inputs,
                                std::vector<HostValue>& packed) {
     int64_t room = INT64_MAX, bytes_left = kMaxCopiedBytes;
@@ -303,8 +318,10 @@ class Runner : public LoopRunner {
         spare.shape = xla::ShapeUtil::MakeShape(xla::S32, {capacity});
         room = std::min(room, capacity - length);
       }
-      TF_ASSIGN_OR_RETURN(
-          packed[i], PackInput(standalone, i, inputs[i], grows ? &spare : nullptr, bytes_left));
+      if (packed[i].kind == HostValue::kAbsent) {
+        TF_ASSIGN_OR_RETURN(
+            packed[i], PackInput(standalone, i, inputs[i], grows ? &spare : nullptr, bytes_left));
+      }
       if (is_carry || list != nullptr) bytes_left -= BytesOf(packed[i]);
       if (bytes_left < 0) return absl::ResourceExhaustedError("The state is too large");
     }
@@ -337,15 +354,29 @@ class Runner : public LoopRunner {
   }
 
   absl::Status Store(const Standalone& standalone, absl::Span<const HostValue> results,
-                     absl::Span<const tf::Tensor> inputs, Frame& frame,
+                     std::vector<tf::Tensor>& inputs, Frame& frame,
                      absl::Span<sluice::Value* const> state) {
-    std::vector<std::pair<sluice::Value*, tf::Tensor>> carries;
+    std::deque<sluice::Value> carries;
     for (int i = 0; i < state.size(); ++i) {
       if (loop_->roles[i] != LoopRole::kCarry) continue;
-      TF_ASSIGN_OR_RETURN(tf::Tensor carry, UnpackOutput(standalone, i, results[i], inputs));
-      carries.emplace_back(state[i], std::move(carry));
+      sluice::Value& carry = carries.emplace_back(state[i]->dtype());
+      const DenseList* dense = DenseListIn(*state[i]);
+      if (const tf::Tensor* rows = dense != nullptr ? FullRows(results[i]) : nullptr) {
+        sluice::Value stacked(rows->dtype());
+        frame.Import(*rows, stacked);
+        if (DenseList::Unstack(stacked, dense->element_shape(), frame, carry)) continue;
+      }
+      if (dense != nullptr && !frame.Export(*state[i], inputs[i])) {
+        return absl::ResourceExhaustedError("No memory for a list");
+      }
+      TF_ASSIGN_OR_RETURN(const tf::Tensor tensor, UnpackOutput(standalone, i, results[i], inputs));
+      frame.Import(tensor, carry);
     }
-    for (const auto& [slot, carry] : carries) frame.Import(carry, *slot);
+    for (int i = 0; i < state.size(); ++i) {
+      if (loop_->roles[i] != LoopRole::kCarry) continue;
+      frame.Move(carries.front(), *state[i]);
+      carries.pop_front();
+    }
     return absl::OkStatus();
   }
 

@@ -43,13 +43,13 @@ bool Group::Bind(absl::Span<const Node* const> nodes, Binder& binder) {
     const Input input = binder.input(wire);
     values_[i] = &*input;
     if (wire->constant != nullptr) {
-      if (is_data[i]) constants.push_back({&*input, i, true});
+      if (is_data[i]) constants.push_back({&*input, i, nodes[0]->is_repeated});
       continue;
     }
     if (is_parameter[i]) parameters_.push_back(input);
     if (!is_data[i]) continue;
     sources_.push_back(input);
-    externals_.push_back({&*input, i, wire->is_invariant});
+    externals_.push_back({&*input, i, wire->is_invariant && nodes[0]->is_repeated});
   }
   externals_.insert(externals_.end(), constants.begin(), constants.end());
   return true;
