@@ -6,6 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "cc/ops/op_names.h"
+#include "cc/runtime/clock.h"
+#include "cc/runtime/math/team.h"
 #include "cc/runtime/onednn.h"
 #include "cc/runtime/program.h"
 #include "cc/runtime/statistics.h"
@@ -191,6 +193,8 @@ absl::Status Kernel::Blame(const absl::Status& error) const {
 
 namespace {
 
+constexpr int64_t kLongKernelNs = 25'000;
+
 class KernelStep final : public Step {
  public:
   KernelStep(const Op& op, Binder& binder)
@@ -213,12 +217,17 @@ class KernelStep final : public Step {
   bool Run(Frame& frame) override {
     Worker& worker = Worker::Of(frame);
     ++runs_;
+    // A long kernel may want the whole pool, in which helpers are waiting for the next fused step.
+    const bool has_team = math::IsTeamWaiting();
+    if (has_team && was_long_) math::DismissTeam();
+    const int64_t start_ns = has_team ? NowNs() : 0;
     bool has_inputs = true;
     for (const auto& [input, tensor] : inputs_) has_inputs &= frame.Export(input, *tensor);
     const absl::Status status = has_inputs
                                     ? kernel_.Run(worker, absl::MakeSpan(tensors_), outputs_)
                                     : absl::ResourceExhaustedError("Out of memory for an input");
     for (const auto& [input, tensor] : inputs_) frame.Recycle(*tensor);
+    if (has_team) was_long_ = NowNs() - start_ns > kLongKernelNs;
     return status.ok() || worker.Fail(kernel_.Blame(status));
   }
 
@@ -234,6 +243,7 @@ class KernelStep final : public Step {
   const Op& op_;
   Kernel& kernel_;
   int64_t runs_ = 0;
+  bool was_long_ = false;
   std::vector<Tensor> tensors_;
   std::vector<Tensor> pinned_;
   std::vector<std::pair<Input, Tensor*>> inputs_;

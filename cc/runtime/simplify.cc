@@ -240,12 +240,13 @@ class Simplifier {
       const Wire* item = op.inputs.back();
       guesses_[op.outputs[0]].contents = {{guesses_[item].shape, item->dtype}};
     }
-    if (op.op == "Shape" && op.inputs[0]->shape_hint) GuessShapeVector(op);
+    for (int i = 0; (op.op == "Shape" || op.op == "ShapeN") && i < op.inputs.size(); ++i) {
+      if (op.inputs[i]->shape_hint) GuessShapeVector(*op.inputs[i]->shape_hint, op.outputs[i]);
+    }
   }
 
-  void GuessShapeVector(const Op& op) {
-    const Shape& shape = *op.inputs[0]->shape_hint;
-    Tensor dims(op.outputs[0]->dtype, {shape.rank()});
+  void GuessShapeVector(const Shape& shape, const Wire* vector) {
+    Tensor dims(vector->dtype, {shape.rank()});
     for (int i = 0; i < shape.rank(); ++i) {
       if (dims.dtype() == tensorflow::DT_INT32) {
         dims.vec<int32_t>()(i) = shape.dim(i);
@@ -253,7 +254,7 @@ class Simplifier {
         dims.vec<int64_t>()(i) = shape.dim(i);
       }
     }
-    guesses_[op.outputs[0]].value = dims;
+    guesses_[vector].value = dims;
   }
 
   // Runs the op now if its inputs are known. Constants give a constant, and guesses a guess.

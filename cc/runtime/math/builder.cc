@@ -48,6 +48,19 @@ bool PrefersTranspose(absl::Span<const View> operands) {
     has_gaps |= stride != step * operand.dims[rank - 1];
   }
   if (IsNarrow(operands[0].shape())) return has_gaps;
+  // As for the differences between all pairs of points, where turning the operands costs little.
+  const auto is_repeated = [](const View& operand) {
+    int64_t repeats = 1;
+    for (int axis = 0; axis < operand.rank; ++axis) {
+      if (operand.strides[axis] == 0) repeats *= operand.dims[axis];
+    }
+    return repeats >= 8;
+  };
+  const int64_t rows = operands[0].dims[rank - 2], cols = operands[0].dims[rank - 1];
+  if (rank > 2 && cols <= 12 && rows >= 2 * cols && rows >= 16 &&
+      std::all_of(operands.begin(), operands.end(), is_repeated)) {
+    return true;
+  }
   return suits_cols && !suits_rows && operands[0].dims[rank - 2] > 4;
 }
 
@@ -139,6 +152,13 @@ View Builder::Iota(Type type, int64_t count) {
   char* data;
   const View view = Literal(type, {count}, data);
   for (int64_t i = 0; i < count; ++i) std::memcpy(data + i * BytesOf(type), &i, BytesOf(type));
+  return view;
+}
+
+View Builder::Indices(absl::Span<const int32_t> indices) {
+  char* data;
+  const View view = Literal(Type::kInt32, {static_cast<int64_t>(indices.size())}, data);
+  std::memcpy(data, indices.data(), view.bytes());
   return view;
 }
 
@@ -288,6 +308,11 @@ void Builder::MergeSteps() {
     Elementwise& step = steps_[i];
     const View& result = step.operands[0];
     Task& task = recipe_.tasks[step_tasks_[i]];
+    // A product has taken its place.
+    if (step.op == Op::kMul && usage_[result.buffer].reads == 0 &&
+        recipe_.buffers[result.buffer].kind == Buffer::Kind::kTemporary) {
+      step.arity = 0;
+    }
     if (step.op == Op::kAdd && (AddInProduct(step, 2, task) || AddInProduct(step, 1, task)))
       step.arity = 0;
     for (int side = 1; step.arity <= 3 && side < step.arity; ++side) {

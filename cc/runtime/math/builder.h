@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -30,11 +31,14 @@ class Builder {
   View Scalar(Type type, double value);
   // The numbers from 0 up to `count`, as an integer type.
   View Iota(Type type, int64_t count);
+  View Indices(absl::Span<const int32_t> indices);
 
   // Operands are broadcast together.
   View Map(Op op, std::initializer_list<View> operands);
   View Cast(const View& value, Type type);
   View Reshape(const View& value, Sizes shape);
+  // `value`, copied if its elements are not in row-major order without gaps.
+  View Dense(const View& value) { return value.is_dense() ? value : Compact(value); }
 
   // A buffer to be filled by copies that do not overlap.
   View Allocate(Type type, Sizes shape);
@@ -84,6 +88,8 @@ class Builder {
 
   // Folds the middle axis of a view of rank 3.
   View Fold(Kernel of_rows, Kernel of_cols, Type type, const View& value);
+  // The same for a sum, if `value` is a matrix times a vector that repeats across it.
+  std::optional<View> SumAsProduct(const View& value);
   View FoldInTwoSteps(Op op, const View& value, int64_t natural_chunk);
 
   View PackPanels(const View& b);

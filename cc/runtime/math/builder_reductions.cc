@@ -77,6 +77,30 @@ View Builder::FoldInTwoSteps(Op op, const View& value, int64_t natural_chunk) {
   return Map(combine, {total, fold(value.Sliced(1, length - rest, rest))});
 }
 
+std::optional<View> Builder::SumAsProduct(const View& value) {
+  const int writer = usage_[value.buffer].writer;
+  const int64_t outer = value.dims[0], length = value.dims[1], inner = value.dims[2];
+  // Longer sums would lose more to rounding in a product.
+  if (writer < 0 || steps_[writer].op != Op::kMul || !IsReal(value.type) || !value.is_dense() ||
+      value.bytes() != recipe_.buffers[value.buffer].bytes || length > 4 * kChunkElements ||
+      (inner == 1 ? length < 32 || outer < 16 : length < 8 || inner < 16)) {
+    return std::nullopt;
+  }
+  for (int side : {1, 2}) {
+    std::optional<View> matrix = steps_[writer].operands[side].Reshaped(value.shape());
+    const std::optional<View> vector = steps_[writer].operands[3 - side].Reshaped(value.shape());
+    if (!matrix || !vector || matrix->inner_stride() != 1) continue;
+    if (inner == 1 && vector->strides[0] == 0 && vector->strides[1] == 1) {
+      return Product(matrix->At(2, 0), vector->At(0, 0)).WithNewAxis(2);
+    }
+    if (inner > 1 && vector->strides[2] == 0 && vector->strides[1] != 0) {
+      if (matrix->strides[0] == 0) matrix = matrix->Sliced(0, 0, 1);
+      return Product(vector->Sliced(2, 0, 1).Transposed(), *matrix);
+    }
+  }
+  return std::nullopt;
+}
+
 View Builder::Reduce(Op op, const View& value, unsigned axes) {
   if (value.is_transposed()) {
     const int row_axis = value.rank - 2;
@@ -91,7 +115,8 @@ View Builder::Reduce(Op op, const View& value, unsigned axes) {
     while (first > 0 && (folds(first - 1) || result.dims[first - 1] == 1)) --first;
     const View parts = Reshape(result, {SizeOf(result, 0, first), SizeOf(result, first, end),
                                         SizeOf(result, end, result.rank)});
-    const View folded = FoldInTwoSteps(op, parts, result.dims[end - 1]);
+    const std::optional<View> product = op == Op::kAdd ? SumAsProduct(parts) : std::nullopt;
+    const View folded = product ? *product : FoldInTwoSteps(op, parts, result.dims[end - 1]);
     std::fill(result.dims + first, result.dims + end, 1);
     result = Reshape(folded, result.shape());
   }

@@ -43,6 +43,7 @@ struct alignas(128) Lane {
   std::atomic<int> unclaimed{0};
   std::atomic<int> unfinished{0};
   std::atomic<bool> is_staffed{false};
+  std::atomic<bool> is_dismissed{false};
   std::optional<Job> job;
 };
 
@@ -82,6 +83,8 @@ void Help(Lane& lane, int member) {
     if (lane.RunPart(member, member)) {
       deadline = deadline.max();
       spins = 0;
+    } else if (lane.is_dismissed.load(std::memory_order_relaxed)) {
+      break;
     } else if (spins < kSpins) {
       _mm_pause();
     } else {
@@ -102,12 +105,20 @@ bool IsTeamWaiting() {
   return team != nullptr && team->lanes[1].is_staffed.load(std::memory_order_relaxed);
 }
 
+void DismissTeam() {
+  for (int member = 1; team != nullptr && member < kMaxTeamSize; ++member) {
+    Lane& lane = team->lanes[member];
+    if (lane.is_staffed.load(std::memory_order_relaxed)) lane.is_dismissed.store(true);
+  }
+}
+
 void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> work, Spawn spawn) {
   if (team == nullptr) team = std::make_shared<Team>();
   Lane* const lanes = team->lanes;
   bool has_spawned = false;
   for (int member = 1; member < members; ++member) {
     Lane& lane = lanes[member];
+    lane.is_dismissed.store(false, std::memory_order_relaxed);
     lane.job.emplace(Job{work, parts_each, _mm_getcsr()});
     lane.unfinished.store(parts_each, std::memory_order_relaxed);
     lane.unclaimed.store(parts_each, std::memory_order_release);

@@ -26,6 +26,9 @@ void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> wo
 // Whether a helper of the calling thread is ready for work.
 bool IsTeamWaiting();
 
+// Has the calling thread's helpers give their threads back now.
+void DismissTeam();
+
 }  // namespace sluice::math
 
 #endif  // SLUICE_CC_RUNTIME_MATH_TEAM_H_

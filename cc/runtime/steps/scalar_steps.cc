@@ -245,16 +245,22 @@ std::unique_ptr<Step> MakeCast(const Node& node, Binder& binder) {
 }
 
 std::unique_ptr<Step> MakeSelect(const Node& node, Binder& binder) {
-  if (!IsOnScalars(node)) return nullptr;
+  if (node.inputs[0]->rank_hint != 0 || node.inputs[1]->shape_hint != node.inputs[2]->shape_hint ||
+      !node.inputs[1]->shape_hint) {
+    return nullptr;
+  }
   const Value* condition = &*InputOf(node, binder, 0);
   const Value* x = &*InputOf(node, binder, 1);
   const Value* y = &*InputOf(node, binder, 2);
   Value* out = OutputOf(node, binder);
   const auto are_scalars = [=] { return (condition->rank() | x->rank() | y->rank()) == 0; };
   const auto chosen = [=] { return condition->scalar<uint8_t>() != 0 ? x : y; };
-  if (!out->is_plain()) {
-    return StepFrom(
-        [=](Frame& frame) { return are_scalars() && (frame.Share(*chosen(), *out), true); });
+  if (!out->is_plain() || !IsOnScalars(node)) {
+    return StepFrom([=](Frame& frame) {
+      const bool is_whole = condition->rank() == 0 && x->shape() == y->shape();
+      if (is_whole) frame.Share(*chosen(), *out);
+      return is_whole;
+    });
   }
   return All::With(out->dtype(), [&](auto type) {
     return StepFrom(

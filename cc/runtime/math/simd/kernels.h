@@ -17,7 +17,7 @@ enum class Type : uint8_t { kFloat, kDouble, kInt32, kInt64, kBool };
 enum class Op : uint8_t {
   // One operand.
   kCopy, kNeg, kAbs, kSign, kSqrt, kRsqrt, kFloor, kCeil, kRint, kExp, kExpm1, kLog, kLog1p, kTanh,
-  kSigmoid, kSoftplus, kSin, kCos, kTan, kAtan, kErf,
+  kSigmoid, kSoftplus, kSin, kCos, kTan, kAtan, kErfc, kErf,
   // Two operands.
   kAdd, kSub, kMul, kDiv, kMax, kMin, kPow, kSquaredDifference, kMulNoNan, kDivNoNan, kTanhGrad,
   kSigmoidGrad, kReluGrad, kAnd, kOr, kXor, kFloorDiv, kFloorMod,

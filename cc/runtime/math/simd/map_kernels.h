@@ -162,6 +162,7 @@ Kernel FindRealMap(Op op, int splats) {
     case Op::kCos: return kLongEigen<eigen::scalar_cos_op<T>, T>(splats);
     case Op::kTan: return kLongEigen<eigen::scalar_tan_op<T>, T>(splats);
     case Op::kAtan: return kLongEigen<eigen::scalar_atan_op<T>, T>(splats);
+    case Op::kErfc: return kLongEigen<eigen::scalar_erfc_op<T>, T>(splats);
     case Op::kErf: return kLongEigen<eigen::scalar_erf_op<T>, T>(splats);
     case Op::kSoftplus: return kUnary<OutOfLine<Softplus<T>>, T>(splats);
     case Op::kPow: return kBinary<OutOfLine<FromEigen<T, eigen::scalar_pow_op<T, T>>>, T>(splats);

@@ -1,4 +1,4 @@
-// Steps that need no program: joining values of any size, and scattering in place.
+// The step that joins values of any size, which needs no program.
 
 #include <algorithm>
 #include <cstring>
@@ -88,84 +88,7 @@ std::unique_ptr<Step> MakeJoin(const Node& node, Binder& binder) {
   return sample.is_plain() && !is_large ? std::make_unique<Join>(node, binder) : nullptr;
 }
 
-// TensorScatterUpdate and its relatives.
-class Scatter final : public Step {
- public:
-  Scatter(const Node& node, Binder& binder, Kernel combine)
-      : base_(binder.input(node.inputs[0])),
-        indices_(binder.input(node.inputs[1])),
-        updates_(binder.input(node.inputs[2])),
-        result_(binder.output(node.outputs[0])),
-        combine_(combine) {}
-
-  bool Run(Frame& frame) override {
-    if (!FindPlaces()) return false;
-    const int64_t element = base_->element_bytes(), bytes = slice_ * element;
-    char* data = frame.TakeOver(base_, *result_);
-    if (data == nullptr) {
-      if (data = frame.Allocate(*result_, base_->shape()); data == nullptr) return false;
-      std::memcpy(data, base_->data(), base_->bytes());
-    }
-    Call call = {combine_, slice_, 1};
-    for (size_t i = 0; i < places_.size(); ++i) {
-      call.data[0] = call.data[1] = data + places_[i] * bytes;
-      call.data[2] = const_cast<char*>(updates_->data()) + i * bytes;
-      if (combine_ == nullptr) {
-        std::memcpy(call.data[0], call.data[2], bytes);
-      } else {
-        combine_(call);
-      }
-    }
-    return true;
-  }
-
- private:
-  // Checks the shapes and the indices, and numbers the slices that they name.
-  bool FindPlaces() {
-    const int outer = indices_->rank() - 1;
-    if (outer < 1 || base_->size() == 0 || indices_->size() == 0) return false;
-    const int64_t depth = indices_->dim(outer);
-    if (depth > std::min(base_->rank(), kMaxRank) ||
-        updates_->rank() != outer + base_->rank() - depth)
-      return false;
-    int64_t count = 1;
-    slice_ = 1;
-    for (int axis = 0; axis < updates_->rank(); ++axis) {
-      const int64_t dim = axis < outer ? indices_->dim(axis) : base_->dim(axis - outer + depth);
-      if (updates_->dim(axis) != dim) return false;
-      (axis < outer ? count : slice_) *= dim;
-    }
-    places_.resize(count);
-    for (int64_t i = 0; i < count; ++i) {
-      places_[i] = 0;
-      for (int axis = 0; axis < depth; ++axis) {
-        const int64_t index = indices_->index(i * depth + axis);
-        if (index < 0 || index >= base_->dim(axis)) return false;
-        places_[i] = places_[i] * base_->dim(axis) + index;
-      }
-    }
-    return true;
-  }
-
-  const Input base_, indices_, updates_;
-  Value* const result_;
-  const Kernel combine_;
-  int64_t slice_ = 0;
-  std::vector<int64_t> places_;
-};
-
-std::unique_ptr<Step> MakeScatter(const Node& node, Binder& binder) {
-  const std::optional<Type> type = TypeOf(node.inputs[0]->dtype);
-  if (!type || !TypeOf(node.inputs[1]->dtype)) return nullptr;
-  if (node.op == "TensorScatterUpdate") return std::make_unique<Scatter>(node, binder, nullptr);
-  const Kernel combine =
-      Kernels().map(node.op == "TensorScatterAdd" ? Op::kAdd : Op::kSub, *type, 0);
-  return combine != nullptr ? std::make_unique<Scatter>(node, binder, combine) : nullptr;
-}
-
-const bool registered =
-    RegisterStep({"ConcatV2", "Pack"}, MakeJoin) &&
-    RegisterStep({"TensorScatterUpdate", "TensorScatterAdd", "TensorScatterSub"}, MakeScatter);
+const bool registered = RegisterStep({"ConcatV2", "Pack"}, MakeJoin);
 
 }  // namespace
 }  // namespace sluice::math

@@ -49,6 +49,15 @@ bool RunsAlone(const Node& node) {
     return !std::all_of(inputs.begin() + 1, inputs.end(), is_constant);
   }
   if (node.op == "StridedSliceGrad") return !is_constant(inputs[1]) || !is_constant(inputs[2]);
+  // Choosing between two values that exist anyway needs no copy.
+  if (node.op == "SelectV2" && inputs[0]->rank_hint == 0) {
+    const auto exists = [](const Wire* wire) {
+      return wire->is_invariant || wire->producer == nullptr || !RuleFor(*wire->producer) ||
+             wire->producer->op == "GatherV2";
+    };
+    return inputs[1]->shape_hint && inputs[1]->shape_hint == inputs[2]->shape_hint &&
+           exists(inputs[1]) && exists(inputs[2]);
+  }
   if (node.op == "GatherV2") return inputs[1]->rank_hint == 0;
   // A carry that grows is extended where it lies.
   return node.op == "ConcatV2" && inputs[0]->producer == nullptr && !inputs[0]->shape_hint;

@@ -104,7 +104,8 @@ void AddDirect(Rules& rules) {
       {"Exp", kReal, Op::kExp}, {"Expm1", kReal, Op::kExpm1}, {"Log", kReal, Op::kLog},
       {"Log1p", kReal, Op::kLog1p}, {"Softplus", kReal, Op::kSoftplus}, {"Sin", kReal, Op::kSin},
       {"Cos", kReal, Op::kCos}, {"Tan", kReal, Op::kTan}, {"Atan", kReal, Op::kAtan},
-      {"Erf", kReal, Op::kErf}, {"Tanh", kReal, Op::kTanh}, {"Sigmoid", kReal, Op::kSigmoid}};
+      {"Erf", kReal, Op::kErf}, {"Erfc", kReal, Op::kErfc}, {"Tanh", kReal, Op::kTanh},
+      {"Sigmoid", kReal, Op::kSigmoid}};
   constexpr Direct kBinary[] = {
       {"Add", kNumber, Op::kAdd}, {"AddV2", kNumber, Op::kAdd}, {"Sub", kNumber, Op::kSub},
       {"Mul", kNumber, Op::kMul}, {"Div", kReal, Op::kDiv}, {"RealDiv", kReal, Op::kDiv},

@@ -12,7 +12,11 @@ namespace {
 using N = const Operands&;
 
 // Fills all of `whole` except the box that `inner`, a view with the same axes, covers.
-void FillAround(N n, const View& whole, const View& inner, const View& filler) {
+void FillAround(N n, View whole, View inner, const View& filler) {
+  if (!whole.is_dense()) {
+    whole = whole.Transposed();
+    inner = inner.Transposed();
+  }
   View rest = whole;
   int64_t offset = inner.offset;
   for (int axis = 0; axis < whole.rank; ++axis) {
@@ -179,16 +183,7 @@ void Pad(N n) {
   const Dims margins = Integers(n.parameter(1), 2);
   const View filler = n.input_count() == 3 ? n.in(2) : n.Like(0);
   Require(n.parameter(1).dim(0) == x.rank && n.parameter(1).dim(1) == 2 && filler.rank == 0);
-  Dims dims(x.dims, x.dims + x.rank);
-  for (size_t i = 0; i < margins.size(); ++i) {
-    Require(0 <= margins[i] && margins[i] <= INT32_MAX);
-    dims[i / 2] += margins[i];
-  }
-  View inner = n.out() = n.builder.Allocate(x.type, dims);
-  for (int axis = 0; axis < x.rank; ++axis)
-    inner = inner.Sliced(axis, margins[2 * axis], x.dims[axis]);
-  FillAround(n, n.out(), inner, filler);
-  n.builder.Copy(inner, x);
+  n.out() = Padded(n, x, margins, filler);
 }
 
 void Slice(N n) {
@@ -212,7 +207,7 @@ Lowering StridedSliceGradient(const Node& node) {
   }
   return [masks = SliceMasks(node)](N n) {
     const View& gradient = n.in(4);
-    const View& whole = n.out() = n.builder.Allocate(gradient.type, n.list(0));
+    const View& whole = n.out() = n.builder.AllocateForSpeed(gradient.type, n.list(0));
     View box;
     const View window =
         StridedWindow(whole, masks, n.parameter(1), n.parameter(2), n.parameter(3), &box);
@@ -239,12 +234,88 @@ Lowering OneHot(const Node& node) {
   };
 }
 
+// For each element of a matrix, how far right of the diagonal it lies.
+View DiagonalNumbers(N n, int64_t rows, int64_t cols) {
+  return n.Map(Op::kSub, {n.builder.Iota(Type::kInt32, cols),
+                          n.builder.Iota(Type::kInt32, rows).WithNewAxis(1)});
+}
+
+// Puts `diagonal`, which has an element for each row of `rest`, on the main diagonal.
+View WithDiagonal(N n, const View& diagonal, const View& rest) {
+  const int64_t side = diagonal.dims[diagonal.Axis(-1)];
+  const View numbers = n.builder.Iota(Type::kInt32, side);
+  const View is_diagonal = n.Map(Op::kEqual, {numbers, numbers.WithNewAxis(1)});
+  return n.Map(Op::kSelect, {is_diagonal, diagonal.WithNewAxis(diagonal.rank), rest});
+}
+
+// Covers the main diagonal, which input `offset` must name.
+Rule OnMainDiagonal(Lowering lowering, int offset, unsigned parameters) {
+  const auto prepare = [=](const Node& node) {
+    const Value* named = node.inputs[offset]->constant;
+    return named != nullptr && named->rank() == 0 && named->index() == 0 ? lowering : nullptr;
+  };
+  return {Types::kNumber, prepare, parameters};
+}
+
+void DiagonalOf(N n) {
+  const View& x = n.in(0);
+  const int rows = x.Axis(-2), cols = x.Axis(-1);
+  Require(n.in(2).rank == 0);
+  n.out() = x.At(cols, 0);
+  n.out().dims[rows] = std::min(x.dims[rows], x.dims[cols]);
+  n.out().strides[rows] += x.strides[cols];
+  // Later steps take a view's strides to describe a box.
+  n.out() = n.builder.Dense(n.out());
+}
+
+void DiagonalMatrix(N n) {
+  const int64_t side = n.in(0).dims[n.in(0).Axis(-1)];
+  for (int i : {2, 3}) Require(n.number(i) == -1 || n.number(i) == side);
+  Require(n.in(4).rank == 0);
+  n.out() = WithDiagonal(n, n.in(0), n.in(4));
+}
+
+void SetDiagonal(N n) {
+  const View &x = n.in(0), &diagonal = n.in(1);
+  Require(diagonal.WithNewAxis(diagonal.rank, diagonal.dims[diagonal.Axis(-1)]).shape() ==
+          x.shape());
+  n.out() = WithDiagonal(n, diagonal, x);
+}
+
+void Band(N n) {
+  const View& x = n.in(0);
+  const int64_t rows = x.dims[x.Axis(-2)], cols = x.dims[x.Axis(-1)];
+  const int64_t below = n.number(1), above = n.number(2);
+  Require(below <= rows && above <= cols);
+  const View numbers = DiagonalNumbers(n, rows, cols);
+  const auto limit = [&](int64_t value) { return n.builder.Scalar(Type::kInt32, value); };
+  const View is_inside =
+      n.Map(Op::kAnd, {n.Map(Op::kLessEqual, {limit(below < 0 ? -rows : -below), numbers}),
+                       n.Map(Op::kLessEqual, {numbers, limit(above < 0 ? cols : above)})});
+  n.out() = n.Map(Op::kSelect, {is_inside, x, n.Like(0)});
+}
+
 void Fill(N n) {
   Require(n.in(1).rank == 0);
   n.out() = n.in(1).BroadcastTo(n.list(0));
 }
 
 }  // namespace
+
+View Padded(N n, const View& x, Sizes margins, const View& filler) {
+  Dims dims(x.dims, x.dims + x.rank);
+  for (size_t i = 0; i < margins.size(); ++i) {
+    Require(0 <= margins[i] && margins[i] <= INT32_MAX);
+    dims[i / 2] += margins[i];
+  }
+  const View whole = n.builder.Allocate(x.type, dims);
+  View inner = whole;
+  for (int axis = 0; axis < x.rank; ++axis)
+    inner = inner.Sliced(axis, margins[2 * axis], x.dims[axis]);
+  FillAround(n, whole, inner, filler);
+  n.builder.Copy(inner, x);
+  return whole;
+}
 
 void AddMovementRules(Rules& rules) {
   constexpr Types kAny = Types::kAny;
@@ -265,6 +336,10 @@ void AddMovementRules(Rules& rules) {
   rules.Add({"StridedSliceGrad"}, {kAny, StridedSliceGradient, 0b1111});
   rules.Add({"GatherV2"}, {kAny, Gather, 0b100});
   rules.Add({"OneHot"}, {Types::kInteger, OneHot, 0b10});
+  rules.Add({"MatrixDiagPartV3"}, OnMainDiagonal(DiagonalOf, 1, 0b10));
+  rules.Add({"MatrixDiagV3"}, OnMainDiagonal(DiagonalMatrix, 1, 0b1110));
+  rules.Add({"MatrixSetDiagV3"}, OnMainDiagonal(SetDiagonal, 2, 0b100));
+  rules.AddPlain({"MatrixBandPart"}, Types::kNumber, Band, 0b110);
   rules.AddPlain({"Fill"}, kAny, Fill, 0b1);
   rules.AddPlain({"Slice"}, kAny, Slice, 0b110);
   rules.AddPlain(

@@ -23,6 +23,13 @@ View Multiply(N n, bool turns_a, bool turns_b) {
 }
 
 Lowering MatMul(const Node& node) {
+  // TensorFlow's kernel is better at streaming such a matrix past a few rows.
+  const std::optional<Shape>&right = node.inputs[1]->shape_hint,
+        &result = node.outputs[0]->shape_hint;
+  if (right && result && result->rank() == 2 && right->size() > 1 << 22 && result->dim(0) > 6 &&
+      result->dim(0) < 64) {
+    return nullptr;
+  }
   return [a = node.bool_attr("transpose_a"), b = node.bool_attr("transpose_b")](N n) {
     Require(n.in(0).rank == 2 && n.in(1).rank == 2);
     n.out() = Multiply(n, a, b);

@@ -9,6 +9,7 @@ namespace {
 
 struct Table final : Rules {
   Table() {
+    AddConvolutionRules(*this);
     AddElementwiseRules(*this);
     AddMovementRules(*this);
     AddProductRules(*this);

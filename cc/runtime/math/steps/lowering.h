@@ -77,6 +77,10 @@ class Rules {
   ~Rules() = default;
 };
 
+// `margins` has two entries for each axis of `x`.
+View Padded(const Operands& n, const View& x, Sizes margins, const View& filler);
+
+void AddConvolutionRules(Rules& rules);
 void AddElementwiseRules(Rules& rules);
 void AddMovementRules(Rules& rules);
 void AddProductRules(Rules& rules);
