@@ -24,7 +24,7 @@ class TensorFlowEngine:
     jit_compile: bool = False
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
-    def prepare(self, program: Program, differentiate: bool) -> Call:
+    def function(self, program: Program, differentiate: bool) -> Any:
         def forward(*inputs: tf.Tensor) -> Any:
             return program.run(self.control, tf, *inputs)
 
@@ -36,11 +36,14 @@ class TensorFlowEngine:
             return loss, [tf.convert_to_tensor(g) for g in tape.gradient(loss, trained)]
 
         # AutoGraph caches its work, which would favour every engine but the first.
-        function = tf.function(
+        return tf.function(
             value_and_gradient if differentiate else forward,
             jit_compile=self.jit_compile,
             autograph=False,
         )
+
+    def prepare(self, program: Program, differentiate: bool) -> Call:
+        function = self.function(program, differentiate)
         inputs = [tf.constant(x) for x in program.inputs]
         return lambda: function(*inputs)
 
@@ -48,7 +51,7 @@ class TensorFlowEngine:
 class JaxEngine:
     scope = contextlib.nullcontext
 
-    def prepare(self, program: Program, differentiate: bool) -> Call:
+    def function(self, program: Program, differentiate: bool) -> Any:
         import jax
 
         def forward(*inputs: Any) -> Any:
@@ -57,7 +60,12 @@ class JaxEngine:
         value_and_gradient = jax.value_and_grad(
             lambda *inputs: (forward(*inputs) ** 2).sum(), tuple(range(program.trained))
         )
-        function = jax.jit(value_and_gradient if differentiate else forward)
+        return jax.jit(value_and_gradient if differentiate else forward)
+
+    def prepare(self, program: Program, differentiate: bool) -> Call:
+        import jax
+
+        function = self.function(program, differentiate)
         inputs = jax.device_put(program.inputs)
         return lambda: jax.block_until_ready(function(*inputs))
 

@@ -63,16 +63,18 @@ bool DenseList::Suits(int64_t length, int64_t position, const Value& item) {
          item.bytes() <= std::min(kMaxRowBytes, kMaxBytes / length);
 }
 
-bool DenseList::CanSet(int64_t position, const Value& item, Frame& frame) {
-  if (converted_ || item.shape() != row_shape_ || position < 0 || position >= length_) return false;
-  // Nobody has seen such a row.
-  if (position == end_ || position == begin_ - 1) return true;
-  if (position < begin_ || position > end_) return false;
-  if (!rows_.holds_buffer()) return true;
-  Value owned(dtype());
-  const bool is_only_owner = frame.TakeOver(Input(&rows_, true), owned) != nullptr;
-  if (is_only_owner) frame.Move(owned, rows_);
-  return is_only_owner;
+bool DenseList::CanSet(int64_t position, const Value& item) const {
+  const bool is_set = begin_ <= position && position < end_;
+  return item.shape() == row_shape_ &&
+         (is_set ? !converted_ && rows_.is_only_owner() : IsNext(position));
+}
+
+void DenseList::Place(int64_t position, Frame& frame, Value& item) const {
+  const int64_t row_bytes = row_shape_.size() * rows_.element_bytes();
+  if (!is_blank() && IsNext(position) && item.dtype() == dtype() && row_bytes % 64 == 0 &&
+      reinterpret_cast<uintptr_t>(rows_.data()) % 64 == 0) {
+    frame.Place(rows_, position * row_shape_.size(), row_shape_, item);
+  }
 }
 
 bool DenseList::Set(int64_t position, const Value& item, Frame& frame) {
@@ -81,7 +83,8 @@ bool DenseList::Set(int64_t position, const Value& item, Frame& frame) {
     row_shape_ = item.shape();
     begin_ = end_ = position;
   }
-  std::memcpy(const_cast<char*>(rows_.data()) + position * item.bytes(), item.data(), item.bytes());
+  char* row = const_cast<char*>(rows_.data()) + position * item.bytes();
+  if (row != item.data()) std::memcpy(row, item.data(), item.bytes());
   begin_ = std::min(begin_, position);
   end_ = std::max(end_, position + 1);
   return true;

@@ -47,9 +47,12 @@ class DenseList {
   // Whether a list that is filled from `position` with items like this one is better kept dense.
   static bool Suits(int64_t length, int64_t position, const Value& item);
   // Whether `Set` may be called: items have one shape, and those that are set adjoin.
-  bool CanSet(int64_t position, const Value& item, Frame& frame);
+  bool CanSet(int64_t position, const Value& item) const;
   // Returns false when memory is short.
   bool Set(int64_t position, const Value& item, Frame& frame);
+
+  // Has the next value of `item` computed straight into the row that it is about to be set to.
+  void Place(int64_t position, Frame& frame, Value& item) const;
 
   // All rows, with zeros for the items that are not set. Nothing if their shape is not known, or
   // they would take more than `max_bytes`.
@@ -58,6 +61,12 @@ class DenseList {
   std::optional<tensorflow::Tensor> ToTensorList(Frame& frame);
 
  private:
+  // Whether this row adjoins those that are set. Nobody has seen such a row.
+  bool IsNext(int64_t position) const {
+    return !converted_ && 0 <= position && position < length_ &&
+           (position == end_ || position == begin_ - 1);
+  }
+
   const tensorflow::PartialTensorShape element_shape_;
   const int64_t length_;
   // The items that are set.

@@ -178,6 +178,7 @@ struct Iteration {
       layout.handed_on.emplace_back(block.results[i], next.carries[i]);
     }
     layout.is_loop_body = true;
+    layout.is_serial = &next == this;
     body.sequence.emplace(layout, body.scope);
   }
 

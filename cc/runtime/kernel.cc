@@ -194,6 +194,7 @@ absl::Status Kernel::Blame(const absl::Status& error) const {
 namespace {
 
 constexpr int64_t kLongKernelNs = 25'000;
+constexpr int64_t kRunsPerTiming = 64;
 
 class KernelStep final : public Step {
  public:
@@ -216,18 +217,19 @@ class KernelStep final : public Step {
 
   bool Run(Frame& frame) override {
     Worker& worker = Worker::Of(frame);
-    ++runs_;
-    // A long kernel may want the whole pool, in which helpers are waiting for the next fused step.
-    const bool has_team = math::IsTeamWaiting();
-    if (has_team && was_long_) math::DismissTeam();
-    const int64_t start_ns = has_team ? NowNs() : 0;
+    const bool is_timed = runs_++ % kRunsPerTiming == 0 || was_long_;
+    const int64_t start_ns = is_timed ? NowNs() : 0;
     bool has_inputs = true;
     for (const auto& [input, tensor] : inputs_) has_inputs &= frame.Export(input, *tensor);
     const absl::Status status = has_inputs
                                     ? kernel_.Run(worker, absl::MakeSpan(tensors_), outputs_)
                                     : absl::ResourceExhaustedError("Out of memory for an input");
     for (const auto& [input, tensor] : inputs_) frame.Recycle(*tensor);
-    if (has_team) was_long_ = NowNs() - start_ns > kLongKernelNs;
+    const int64_t elapsed_ns = is_timed ? NowNs() - start_ns : 0;
+    // A kernel's first run includes making it.
+    if (std::exchange(was_long_, elapsed_ns > kLongKernelNs) && was_long_) {
+      math::NoteLongKernel(elapsed_ns);
+    }
     return status.ok() || worker.Fail(kernel_.Blame(status));
   }
 

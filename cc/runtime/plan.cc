@@ -3,10 +3,13 @@
 #include "cc/ops/op_names.h"
 #include "cc/runtime/blocks.h"
 #include "cc/runtime/kernel.h"
+#include "cc/runtime/list_rows.h"
 #include "cc/runtime/live_inputs.h"
 #include "cc/runtime/sequence.h"
+#include "tensorflow/core/common_runtime/dma_helper.h"
 #include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/tensor_util.h"
 
 namespace sluice {
 
@@ -63,6 +66,12 @@ class Plan::Instance {
     Tensor output(context->expected_output_dtype(index));
     if (results_[index] != nullptr && !worker_.Export(*results_[index], output)) {
       worker_.Fail(absl::ResourceExhaustedError("Out of memory for an output"));
+    }
+    // A small result must not keep a whole list's rows alive for as long as the caller holds it.
+    tensorflow::TensorBuffer* buffer = tensorflow::DMAHelper::buffer(&output);
+    if (buffer != nullptr && IsPlain(output.dtype()) &&
+        buffer->root_buffer()->size() / 4 > buffer->size()) {
+      output = tensorflow::tensor::DeepCopy(output);
     }
     context->set_output(index, std::move(output));
   }

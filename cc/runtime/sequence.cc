@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "cc/runtime/clock.h"
 #include "cc/runtime/dataflow.h"
+#include "cc/runtime/dense_list.h"
 #include "cc/runtime/kernel.h"
 #include "tensorflow/core/framework/node_def.pb.h"
 #include "tsl/profiler/lib/traceme.h"
@@ -25,6 +26,9 @@ constexpr float kReviewShare = 0.002;
 constexpr float kClockNs = 30;
 // Cold caches or a first run's set-up can explain one timing below this, so it takes two.
 constexpr float kBeyondDoubtNs = 2'000'000;
+
+// Shorter rows take less time to copy than to place.
+constexpr int64_t kMinPlacedElements = 256;
 
 // Stands in for a fused step that has declined: runs its ops one by one.
 class UnfusedStep final : public Step {
@@ -76,6 +80,29 @@ class CopyStep final : public Step {
  private:
   const Input from_;
   Value* const to_;
+};
+
+// Runs a step after pointing one of its outputs at the row of the list that it will be set to.
+class PlacingStep final : public Step {
+ public:
+  PlacingStep(std::unique_ptr<Step> step, const Value& list, const Value& index, Value& item)
+      : step_(std::move(step)), list_(list), index_(index), item_(item) {}
+
+  bool Run(Frame& frame) override {
+    const DenseList* dense = DenseList::In(list_);
+    if (dense != nullptr && index_.rank() == 0 && list_.is_only_owner()) {
+      dense->Place(index_.index(), frame, item_);
+    }
+    return step_->Run(frame);
+  }
+
+  void Finish(Frame& frame) override { step_->Finish(frame); }
+
+ private:
+  const std::unique_ptr<Step> step_;
+  const Value& list_;
+  const Value& index_;
+  Value& item_;
 };
 
 // Reading no more bytes than were written lets the processor forward the store.
@@ -191,6 +218,7 @@ Sequence::Sequence(const Layout& layout, Scope& scope)
     const auto [link, to] = layout.handed_on[i - units_.size()];
     tasks_[i].step = MakeCopyStep(*link, Input(scope.Find(link), IsLastUse(i, link)), to);
   }
+  if (layout.is_serial) PlaceListItems();
   for (Task& task : tasks_) {
     if (task.step != nullptr) active_.push_back(&task);
   }
@@ -270,6 +298,32 @@ std::unique_ptr<Step> Sequence::MakeStep(int index) {
   }
   if (unit.ops.size() > 1) return std::make_unique<UnfusedStep>(unit, binder);
   return MakeKernelStep(op, binder);
+}
+
+void Sequence::PlaceListItems() {
+  absl::flat_hash_map<const Node*, int> unit_of;
+  absl::flat_hash_set<const Wire*> placed;
+  for (int i = 0; i < units_.size(); ++i) {
+    for (const Op* op : units_[i].ops) unit_of[op] = i;
+    const Op& op = *units_[i].ops[0];
+    if (op.op != "TensorListSetItem" || op.kind != Op::kKernel) continue;
+    const Wire *list = op.inputs[0], *index = op.inputs[1], *item = op.inputs[2];
+    const auto unit = [&](const Wire* wire) {
+      const auto found = unit_of.find(wire->producer);
+      return found == unit_of.end() ? -1 : found->second;
+    };
+    // Nothing but this op may touch the list once the row has been promised.
+    const int producer = unit(item);
+    if (producer < 0 || units_[producer].fusion == nullptr || unit(list) >= producer ||
+        unit(index) >= producer || !IsLastUse(i, list) ||
+        lifetimes_[lifetime_of_[list]].users != 1 || !item->shape_hint ||
+        item->shape_hint->size() < kMinPlacedElements || !placed.insert(item).second) {
+      continue;
+    }
+    std::unique_ptr<Step>& step = tasks_[producer].step;
+    step = std::make_unique<PlacingStep>(std::move(step), *scope_.Find(list), *scope_.Find(index),
+                                         *scope_.Find(item));
+  }
 }
 
 bool Sequence::Recover(Task& task, Worker& worker) {

@@ -59,6 +59,8 @@ class Sequence {
     std::vector<std::pair<const Link*, Value*>> handed_on;
     // Whether someone else decides on running in parallel, from `costs`.
     bool is_loop_body = false;
+    // Whether the units always run one after another.
+    bool is_serial = false;
   };
 
   // `scope` outlives the sequence, and gets values for the outputs that have none.
@@ -111,6 +113,7 @@ class Sequence {
   bool RunTimed(Worker& worker);
   void FindLifetimes(const Layout& layout);
   std::unique_ptr<Step> MakeStep(int index);
+  void PlaceListItems();
   bool IsLastUse(int task, const Wire* wire) const;
 
   std::vector<Task*> active_;  // Those with a step.

@@ -205,7 +205,12 @@ Value::~Value() {
   if (buffer_ != nullptr) buffer_->Unref();
 }
 
+bool Value::is_only_owner() const {
+  return buffer_ == nullptr || (is_pooled_ ? buffer_->RefCountIsOne() : IsOnlyOwner(*buffer_));
+}
+
 void Value::BecomeScalar() {
+  is_placed_ = false;
   if (buffer_ != nullptr) std::exchange(buffer_, nullptr)->Unref();
   shape_ = Shape();
   data_ = inline_;
@@ -222,6 +227,7 @@ void Frame::Trim() { pool_->ShrinkTo(kIdlePoolBytes); }
 
 void Frame::ReleaseBuffer(Value& value) {
   TensorBuffer* buffer = std::exchange(value.buffer_, nullptr);
+  value.is_placed_ = false;
   if (value.is_pooled_) {
     pool_->Return(static_cast<PooledBuffer*>(buffer));
   } else {
@@ -230,6 +236,7 @@ void Frame::ReleaseBuffer(Value& value) {
 }
 
 void* Frame::AllocateBytes(Value& out, const Shape& shape) {
+  if (std::exchange(out.is_placed_, false) && out.shape_ == shape) return out.data_;
   Release(out);
   int64_t bytes;
   if (__builtin_mul_overflow(shape.size(), int64_t{out.element_bytes_}, &bytes) ||
@@ -261,7 +268,7 @@ void* Frame::AllocateBytes(Value& out, const Shape& shape) {
 void* Frame::TakeOverBytes(const Input& in, Value& out) {
   Value& value = *in.value_;
   if (!in.is_expiring() || value.buffer_ == nullptr || value.dtype_ != out.dtype_ ||
-      !(value.is_pooled_ ? value.buffer_->RefCountIsOne() : IsOnlyOwner(*value.buffer_))) {
+      out.is_placed_ || !value.is_only_owner()) {
     return nullptr;
   }
   Move(value, out);

@@ -71,6 +71,9 @@ class Value {
   // Whether there is anything for `Frame::Release` to do.
   bool holds_buffer() const { return buffer_ != nullptr; }
 
+  // Whether nothing else can see the elements.
+  bool is_only_owner() const;
+
   // While a block runs on several threads, the number of its steps, other than the last in
   // order, that have yet to finish reading this value; otherwise zero.
   std::atomic<int32_t>& pending_readers() { return pending_readers_; }
@@ -89,6 +92,7 @@ class Value {
   const uint8_t element_bytes_;
   const bool is_plain_;
   bool is_pooled_ = false;  // Whether `buffer_` came from a frame's pool.
+  bool is_placed_ = false;  // Whether the elements are yet to be written where they lie.
 };
 
 // A step's read access to a value.
@@ -142,6 +146,12 @@ class Frame {
 
   // Makes `out` the `shape.size()` elements of `in` from `offset` on, without copying them.
   void View(const Value& in, int64_t offset, const Shape& shape, Value& out);
+  // Like `View`, for aligned elements that nobody has seen: if `out` is next allocated with this
+  // shape, it is written there.
+  void Place(const Value& in, int64_t offset, const Shape& shape, Value& out) {
+    View(in, offset, shape, out);
+    out.is_placed_ = out.holds_buffer();
+  }
   // Makes `out` equal to `in`, without copying.
   void Share(const Value& in, Value& out) { View(in, 0, in.shape(), out); }
   // Like `Share`, but `in` gives up its buffer.

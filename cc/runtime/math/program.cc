@@ -92,7 +92,8 @@ inline void Program::RunStages(int begin, int end, bool shares, Spawn spawn) {
       const Call* const last = calls_.data() + stage.end;
       for (const Call* call = calls_.data() + stage.begin; call != last; ++call)
         call->kernel(*call);
-    } else if (stage.members == 1 || !shares || (stage.is_brief && !IsTeamWaiting())) {
+    } else if (stage.members == 1 || !shares || (stage.is_brief && !IsTeamWaiting()) ||
+               IsDwarfedByKernel(stage.nanoseconds)) {
       for (int part = 0; part < stage.members * stage.parts_each; ++part) RunPart(stage, part, 0);
     } else {
       const auto work = [this, &stage](int part, int member) { RunPart(stage, part, member); };

@@ -3,6 +3,7 @@
 #include <immintrin.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <memory>
@@ -43,7 +44,6 @@ struct alignas(128) Lane {
   std::atomic<int> unclaimed{0};
   std::atomic<int> unfinished{0};
   std::atomic<bool> is_staffed{false};
-  std::atomic<bool> is_dismissed{false};
   std::optional<Job> job;
 };
 
@@ -53,6 +53,7 @@ struct Team {
 };
 
 thread_local std::shared_ptr<Team> team;
+thread_local float lone_nanoseconds = 0;
 
 // Linux often queues a woken thread behind its waker, which it expects to sleep, and takes
 // milliseconds to move it to an idle core. So the caller offers its core for a moment, and a helper
@@ -83,8 +84,6 @@ void Help(Lane& lane, int member) {
     if (lane.RunPart(member, member)) {
       deadline = deadline.max();
       spins = 0;
-    } else if (lane.is_dismissed.load(std::memory_order_relaxed)) {
-      break;
     } else if (spins < kSpins) {
       _mm_pause();
     } else {
@@ -105,11 +104,11 @@ bool IsTeamWaiting() {
   return team != nullptr && team->lanes[1].is_staffed.load(std::memory_order_relaxed);
 }
 
-void DismissTeam() {
-  for (int member = 1; team != nullptr && member < kMaxTeamSize; ++member) {
-    Lane& lane = team->lanes[member];
-    if (lane.is_staffed.load(std::memory_order_relaxed)) lane.is_dismissed.store(true);
-  }
+void NoteLongKernel(float nanoseconds) { lone_nanoseconds = nanoseconds / 4; }
+
+bool IsDwarfedByKernel(float nanoseconds) {
+  lone_nanoseconds = std::max(lone_nanoseconds - nanoseconds, 0.f);
+  return lone_nanoseconds > 0;
 }
 
 void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> work, Spawn spawn) {
@@ -118,7 +117,6 @@ void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> wo
   bool has_spawned = false;
   for (int member = 1; member < members; ++member) {
     Lane& lane = lanes[member];
-    lane.is_dismissed.store(false, std::memory_order_relaxed);
     lane.job.emplace(Job{work, parts_each, _mm_getcsr()});
     lane.unfinished.store(parts_each, std::memory_order_relaxed);
     lane.unclaimed.store(parts_each, std::memory_order_release);

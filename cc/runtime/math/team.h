@@ -26,8 +26,11 @@ void RunAsTeam(int members, int parts_each, absl::FunctionRef<void(int, int)> wo
 // Whether a helper of the calling thread is ready for work.
 bool IsTeamWaiting();
 
-// Has the calling thread's helpers give their threads back now.
-void DismissTeam();
+// A helper that has just left a pool thread slows TensorFlow's next kernel to the speed of one
+// core. So work that is short beside the kernels around it is better done alone.
+void NoteLongKernel(float nanoseconds);
+// Whether work of this length is still such, counting what has been done since the kernel.
+bool IsDwarfedByKernel(float nanoseconds);
 
 }  // namespace sluice::math
 

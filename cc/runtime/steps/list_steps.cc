@@ -115,10 +115,8 @@ std::unique_ptr<Step> MakeSetItem(const Node& node, Binder& binder) {
         return may_start && StartDenseList(dense->element_shape(), dense->length(), position, *item,
                                            frame, *out);
       }
-      if (frame.TakeOver(in, *out) == nullptr) return false;
-      if (dense->CanSet(position, *item, frame)) return dense->Set(position, *item, frame);
-      frame.Move(*out, const_cast<Value&>(*in));
-      return false;
+      return in.is_expiring() && in->is_only_owner() && dense->CanSet(position, *item) &&
+             frame.TakeOver(in, *out) != nullptr && dense->Set(position, *item, frame);
     }
     const TensorList* list = ListIn(*in, item->dtype());
     if (list == nullptr || !Admits(list->element_shape, item->shape())) return false;
