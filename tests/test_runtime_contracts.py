@@ -258,17 +258,20 @@ def test_a_loop_goes_on_while_another_call_holds_the_helper_threads():
         naps = lambda: [tf.numpy_function(nap, [blocks, y], y.dtype, False) for y in (x, -x)]
         return sluice.cond(x[0] > 0, naps, lambda: [x, x])
 
-    @tf.function
-    def work(x):
-        invert = lambda x: (tf.linalg.inv(x) + tf.linalg.inv(2 * x)) / 1.5
-        step = lambda i, x: (i + 1, sluice.cond(x[0, 0] > 0, lambda: invert(x), lambda: x))
-        return sluice.while_loop(lambda i, _: i < 20_000, step, (0, x))[1]
+    def invert(i):
+        # A slow first run makes threads look worthwhile, so each later one asks for a helper.
+        x = tf.eye(tf.where(i == 0, 600, 96))
+        return tf.linalg.inv(x)[0, 0] + tf.linalg.inv(2 * x)[0, 0]
 
+    def step(i, total):
+        return i + 1, sluice.cond(total >= 0, lambda: total + invert(i), lambda: total)
+
+    work = tf.function(lambda: sluice.while_loop(lambda i, _: i < 1500, step, (0, 0.0))[1])
     with concurrent.futures.ThreadPoolExecutor() as pool:
         hog(tf.constant(False), tf.ones(9))
         pool.submit(hog, tf.constant(True), tf.ones(9))
         waiting.acquire()
         try:
-            assert_same(pool.submit(work, tf.eye(48)).result(timeout=200), tf.eye(48))
+            assert pool.submit(work).result(timeout=200) == 2250
         finally:
             released.set()
