@@ -247,7 +247,7 @@ def test_a_loop_goes_on_while_another_call_holds_the_helper_threads():
     released, waiting = threading.Event(), threading.Semaphore(0)
 
     def nap(blocks, x):
-        time.sleep(0.003)
+        time.sleep(0.02)
         if blocks:
             waiting.release()
             released.wait()
@@ -258,20 +258,23 @@ def test_a_loop_goes_on_while_another_call_holds_the_helper_threads():
         naps = lambda: [tf.numpy_function(nap, [blocks, y], y.dtype, False) for y in (x, -x)]
         return sluice.cond(x[0] > 0, naps, lambda: [x, x])
 
-    def invert(i):
-        # A slow first run makes threads look worthwhile, so each later one asks for a helper.
-        x = tf.eye(tf.where(i == 0, 600, 96))
-        return tf.linalg.inv(x)[0, 0] + tf.linalg.inv(2 * x)[0, 0]
+    def step(i, x):
+        # Each branch asks for a helper a few times before it gives up on threads.
+        for _ in range(200):
+            invert = lambda x=x: (tf.linalg.inv(x) + 2 * tf.linalg.inv(2 * x)) / 2
+            x = sluice.cond(x[0, 0] > 0, invert, lambda x=x: x)
+        return i + 1, x
 
-    def step(i, total):
-        return i + 1, sluice.cond(total >= 0, lambda: total + invert(i), lambda: total)
-
-    work = tf.function(lambda: sluice.while_loop(lambda i, _: i < 1500, step, (0, 0.0))[1])
+    loop = lambda: sluice.while_loop(lambda i, _: i < 20, step, (0, tf.eye(96)))[1]
+    work = tf.function(loop, autograph=False)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        hog(tf.constant(False), tf.ones(9))
+        for _ in range(3):
+            hog(tf.constant(False), tf.ones(9))
         pool.submit(hog, tf.constant(True), tf.ones(9))
         waiting.acquire()
+        # Two naps mean that a helper has one. On one core none does.
+        waiting.acquire(timeout=1)
         try:
-            assert pool.submit(work).result(timeout=200) == 2250
+            assert_same(pool.submit(work).result(timeout=200), tf.eye(96))
         finally:
             released.set()
