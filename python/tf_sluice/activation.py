@@ -142,6 +142,8 @@ def _patch_tensorflow(undo: contextlib.ExitStack) -> None:
     for op_type in dialect.SLUICE_NAMES:
         set_entry(internals.ops.gradient_registry._registry[op_type], "type", _gradient)
         set_entry(internals.pfor._pfor_converter_registry, op_type, batching.convert)
+    # pfor's own rule gives a wrong shape, in the gradient of a scan or fold with no initializer.
+    set_entry(internals.pfor._pfor_converter_registry, "TensorListElementShape", batching.convert)
 
 
 class _Switch:

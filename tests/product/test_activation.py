@@ -266,3 +266,36 @@ def test_stock_gradients_of_nested_loops_are_batched_with_a_trip_count_for_each_
     with sluice.enable():
         found = tf.function(lambda: tf.vectorized_map(traced_by_stock, points))()
     np.testing.assert_allclose(found, [slope(x) for x in points], rtol=1e-4)
+
+
+def test_per_example_gradients_through_break_and_continue():
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total = tf.zeros([2])
+            for i in tf.range(tf.shape(x)[0]):
+                if x[i, 0] > 1:
+                    break
+                if x[i, 1] < 0:
+                    continue
+                total = tf.sin(total) + x[i] * x[i]
+        return tf.convert_to_tensor(tape.gradient(total, x))
+
+    x = tf.constant([[0.3, 0.5], [0.2, -0.4], [-1.5, 0.7], [0.6, -0.9]])
+    with sluice.enable():
+        found = tf.function(lambda: tf.vectorized_map(tf.function(slope), tf.stack([x, -x])))()
+    np.testing.assert_allclose(found, [slope(x), slope(-x)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("accumulate", [tf.scan, tf.foldl])
+def test_per_example_gradients_without_an_initializer(accumulate):
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = accumulate(lambda state, row: tf.sin(state) * row, x)
+        return tape.gradient(y, x)
+
+    x = tf.reshape(tf.range(12.0), [2, 3, 2])
+    with sluice.enable():
+        found = tf.function(lambda: tf.vectorized_map(slope, x))()
+    np.testing.assert_allclose(found, list(map(slope, x)), rtol=1e-4)

@@ -60,11 +60,13 @@ def _batch_uniform(
 def _stand_in(batcher: "Batcher", original: tf.Tensor, kind: Kind) -> Value:
     """A value for rows that will never read it."""
     lanes, shape = batcher.lanes, original.shape
+    # A FakeParam takes the static shape of the other branch, and merging may ask for its own.
+    is_measured = shape.is_fully_defined() or not (shape.rank is None or lanes.options.for_xla)
     if original.dtype == tf.variant and not lanes.options.for_xla:
         tensor = rows.lists.empty_tensor_list(None, rows.item_dtype(original))
-    elif original.dtype not in (tf.variant, tf.resource) and shape.is_fully_defined():
-        sizes = lanes.sized(shape.as_list()) if Kind.BATCHED in kind else shape
-        tensor = tf.zeros(sizes, original.dtype)
+    elif original.dtype not in (tf.variant, tf.resource) and is_measured:
+        sizes = [size or 0 for size in shape]
+        tensor = tf.zeros(lanes.sized(sizes) if Kind.BATCHED in kind else sizes, original.dtype)
     else:
         shape = batcher.shape_of(original, kind)
         is_sized = lanes.options.for_xla and shape.rank is not None
