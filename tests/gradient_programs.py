@@ -426,3 +426,10 @@ def checked(flow, x):
         return tf.debugging.check_numerics(tf.sin(y), "y") * x
 
     return repeat(flow, at_run_time(4, x), step, x)
+
+
+@program()
+def array_gathered(flow, x):
+    step = lambda i, a: a.write(i + 1, tf.reduce_prod(a.gather(tf.stack([i, i + 1]))))
+    array = tf.TensorArray(tf.float64, 3, clear_after_read=False).unstack(x)
+    return repeat(flow, 2, step, array).stack()

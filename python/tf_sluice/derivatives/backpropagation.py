@@ -57,6 +57,8 @@ def backpropagate(
                     gradients = construct_rule(op, given, wanted)
                 elif op.type == "TensorListSetItem":
                     gradients = _write_gradient(op, given[0])
+                elif op.type == "TensorListGather" and graphs.is_for_xla(op.graph):
+                    gradients = _gather_gradient(op, given[0])
                 else:
                     gradients = _row_gradient(op, given[0], sparse) or _op_gradient(op, given)
         for tensor, is_wanted, parts in zip(op.inputs, wanted, gradients):
@@ -95,6 +97,13 @@ def _write_gradient(op: tf.Operation, given: tf.Tensor) -> list[list[Part]]:
     if op.get_attr("resize_if_index_out_of_bounds") and not graphs.is_for_xla(op.graph):
         rest = cotangents.resized_like(rest, items)
     return [[rest], [], [cotangents.item_of(given, index, item)]]
+
+
+def _gather_gradient(op: tf.Operation, given: tf.Tensor) -> list[list[Part]]:
+    """TensorFlow's rule scatters into a list, which XLA cannot do."""
+    # Unlike its length, the shape of the stacked list is a constant to XLA.
+    length = tf.shape(rows.stacked(op.inputs[0]))[0]
+    return [[rows.as_list(tf.math.unsorted_segment_sum(given, op.inputs[1], length))]]
 
 
 def _op_gradient(op: tf.Operation, given: Sequence[tf.Tensor | None]) -> list[list[Part]]:
