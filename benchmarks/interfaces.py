@@ -34,7 +34,7 @@ from benchmarks.functionalize import chained_conds
 SIZES = (40, 400)  # Rows of the input. A program of conditionals has one for every 40.
 ROWS_PER_CONDITIONAL = 40
 WIDTH = 8
-FIRST_CALLS = 3
+FIRST_CALLS = 2
 v1 = tf.compat.v1
 Program = Callable[[tf.Tensor], tf.Tensor]
 
@@ -189,6 +189,10 @@ def _tools(size: int, folder: pathlib.Path) -> Iterator[tuple[str, list[Side]]]:
 
 def _compare(sides: list[Side], seconds: float) -> list[list[float]]:
     """For each side: the seconds of a warm call and of the first, and the first's memory."""
+    try:
+        sides[-1].prepare()()
+    except TypeError:  # Stock cannot differentiate its functional While.
+        sides = sides[:1]
     firsts: list[list[float]] = [[] for _ in sides]
     warm: list[list[float]] = [[] for _ in sides]
     calls, values, peaks = {}, {}, {}

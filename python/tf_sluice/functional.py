@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sluice.frontend import conditionals, loops, structure
-from tf_sluice.frontend.entry import check_callable, options_for, public
+from tf_sluice.frontend.entry import EagerDispatch, check_callable, options_for, public
 
 __all__ = ["Case", "If", "While"]
 
@@ -97,11 +97,5 @@ def _run(build: Function, functions: Sequence[Any], inputs: Sequence[Any]) -> An
     traces = vars(functions[0]).setdefault("_sluice_traces", {})
     key = (build.__qualname__, *functions[1:])
     if key not in traces:
-        traces[key] = tf.function(build, autograph=False)
-    if not is_flat:
-        return traces[key](*inputs)
-    # Finding the trace through `tf.function` would take longer than a short loop does.
-    typed_key = (key, *((t.dtype, t._shape_tuple()) for t in inputs))
-    if typed_key not in traces:
-        traces[typed_key] = traces[key].get_concrete_function(*inputs)
-    return traces[typed_key]._call_flat(inputs, traces[typed_key].captured_inputs)
+        traces[key] = EagerDispatch(tf.function(build, autograph=False))
+    return traces[key](inputs) if is_flat else traces[key].function(*inputs)

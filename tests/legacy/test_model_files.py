@@ -160,6 +160,19 @@ def test_updated_variables_and_every_tensor_array_op(tmp_path):
     assert "TensorArrayV3" not in ops_in(model.get_concrete_function().graph.as_graph_def())
 
 
+def test_a_checkpoint_of_another_name_is_not_passed_over(tmp_path):
+    with v1_graph(), v1.Session() as session:
+        weight = v1.get_variable("weight", initializer=1.0)
+        tf.multiply(v1.placeholder(tf.float32, [], "x"), weight, "y")
+        session.run(weight.assign(5.0))
+        saver = v1.train.Saver()
+        saver.export_meta_graph(str(tmp_path / "model.meta"))
+        prefix = saver.save(session, str(tmp_path / "model"), 1000, write_meta_graph=False)
+    with pytest.raises(ValueError, match="model-1000"):
+        sluice.load_legacy(tmp_path / "model.meta", "x", "y")
+    assert sluice.load_legacy(tmp_path / "model.meta", "x", "y", checkpoint=prefix)(2.0) == 10
+
+
 def test_a_branch_that_fits_other_shapes_only(tmp_path):
     with v1_graph() as graph:
         x = v1.placeholder(tf.float32, [None], "x")

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterable
+from typing import Any
 
 import tensorflow as tf
 
@@ -61,8 +62,20 @@ def holds_custom_gradient(op: tf.Operation) -> bool:
     if op.type not in CONSTRUCT_OPS:
         return has_custom_gradient(op)
     if not hasattr(op, "_sluice_custom"):
-        op._sluice_custom = any(map(holds_custom_gradient, inner_operations(op)))
+        if hasattr(op, "_sluice_blocks"):
+            op._sluice_custom = any(map(holds_custom_gradient, inner_operations(op)))
+        else:
+            op._sluice_custom = _names_custom_gradient(op.node_def, op.graph)
     return op._sluice_custom
+
+
+def _names_custom_gradient(node: Any, graph: tf.Graph) -> bool:
+    """Reads the definitions of a construct's functions, which is far quicker than parsing them."""
+    if node.op not in CONSTRUCT_OPS:
+        return node.op != "Const" and "_gradient_op_type" in node.attr
+    names = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
+    definitions = (functions.find(graph, name).cached_definition for name in filter(None, names))
+    return any(_names_custom_gradient(inner, graph) for f in definitions for inner in f.node_def)
 
 
 def written_resources(operations: Iterable[tf.Operation]) -> TensorSet:

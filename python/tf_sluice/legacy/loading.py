@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_sluice import dialect
 from tf_sluice import tf_internals as internals
+from tf_sluice.frontend.entry import EagerDispatch
 from tf_sluice.ir import functions
 from tf_sluice.ir.block import Block
 from tf_sluice.legacy import graphs, model_files, state
@@ -73,7 +74,7 @@ class LegacyFunction(tf.Module):
         for node in graph_def.node:
             if node.op in graphs.PLACEHOLDER_OPS and node.name not in placeholders:
                 raise ModelError(f"the outputs also need '{node.name}'; add it to `inputs`")
-        self._state = _load_variables(model, graph_def, setup)
+        self._state = _load_variables(model, graph_def, setup, bool(checkpoint or model.checkpoint))
         for handle in _fill_tables(model, graph_def, setup):
             weakref.finalize(self, _destroy, handle)
 
@@ -86,17 +87,18 @@ class LegacyFunction(tf.Module):
         self._program.convert(specs, refine=False)  # A refusal belongs here, not in the first call.
         self._general = tf.function(self._program.trace, specs, autograph=False)
         self._traced = tf.function(self._program.trace, autograph=False)
-        self._eager = tf.function(self._program.trace, autograph=False, reduce_retracing=True)
+        relaxing = tf.function(self._program.trace, autograph=False, reduce_retracing=True)
+        self._eager = EagerDispatch(relaxing)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._program.bind(args, kwargs)
         try:
-            return (self._eager if tf.executing_eagerly() else self._traced)(*arguments)
+            return self._eager(arguments) if tf.executing_eagerly() else self._traced(*arguments)
         except ValueError:
             # A branch that these shapes never take may not even build with them.
             self._program.check(arguments)
-            self._eager = self._traced = self._general
+            self._eager, self._traced = EagerDispatch(self._general), self._general
         return self._general(*arguments)
 
     def get_concrete_function(self, *specs: Any) -> Any:
@@ -203,11 +205,16 @@ def _cut_at_inputs(
 
 
 def _load_variables(
-    model: model_files.Model, graph_def: GraphDef, setup: state.Setup
+    model: model_files.Model, graph_def: GraphDef, setup: state.Setup, is_restored: bool
 ) -> dict[str, tf.Variable]:
     nodes = [node for node in graph_def.node if node.op in graphs.VARIABLE_OPS]
     if not nodes:
         return {}
+    if setup.initialized and not is_restored and (others := _stray_checkpoints(model)):
+        raise ModelError(
+            f"{model.file} has no checkpoint of its own name, but others lie beside it. "
+            f"Say which holds its variables, as in checkpoint={others[-1]!r}"
+        )
     if setup.initialized:
         warnings.warn(
             f"No checkpoint of {model.file} holds {len(setup.initialized)} of its variables, such "
@@ -235,6 +242,12 @@ def _load_variables(
         )
         for node, read, value in zip(nodes, reads, map(np.asarray, values))
     }
+
+
+def _stray_checkpoints(model: model_files.Model) -> list[str]:
+    """The prefixes beside the model that it could restore, and that have no graph of their own."""
+    indexes = model.file.parent.glob("*.index") if model.meta_graph.HasField("saver_def") else ()
+    return sorted(str(i.with_suffix("")) for i in indexes if not i.with_suffix(".meta").exists())
 
 
 def _fill_tables(
