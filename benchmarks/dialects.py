@@ -64,19 +64,28 @@ def jax_arrays() -> SimpleNamespace:
     import jax
     import jax.numpy as jnp
 
-    same_name = "abs equal exp eye int32 ones pad roll sin split sqrt tanh transpose zeros"
+    same_name = "abs equal exp eye int32 maximum ones pad roll sin split sqrt tanh transpose zeros"
     return SimpleNamespace(
         **{name: getattr(jnp, name) for name in same_name.split()},
         argmax=lambda x, axis, dtype: jnp.argmax(x, axis).astype(dtype),
+        complex=lambda real, imaginary: real + 1j * imaginary,
         concat=jnp.concatenate,
+        gather=lambda table, indices: table[indices],
         linalg=SimpleNamespace(
             diag_part=jnp.diagonal,
             matvec=lambda a, x, transpose_a=False: x @ a if transpose_a else a @ x,
         ),
         matmul=lambda a, b, transpose_b=False: a @ (b.T if transpose_b else b),
-        nn=jax.nn,
+        math=SimpleNamespace(unsorted_segment_sum=jax.ops.segment_sum),
+        nn=SimpleNamespace(
+            **vars(jax.nn),
+            conv2d=lambda x, kernel, stride, padding: jax.lax.conv_general_dilated(
+                x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+            ),
+        ),
         reduce_logsumexp=jax.nn.logsumexp,
         reduce_max=jnp.max,
         reduce_sum=jnp.sum,
         sigmoid=jax.nn.sigmoid,
+        signal=jnp.fft,
     )

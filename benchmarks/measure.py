@@ -81,6 +81,12 @@ def time_case(case: Case, engines: list[str], seconds: float, warm_up: float) ->
                 raise
             measurements[name].error = _first_line(error)
 
+    # A collection or a busy moment can double one first call, so those that are compared get more.
+    for name in [name for name in calls if name in ("stock", "sluice", "enabled")] * 2:
+        with ENGINES[name].scope():
+            (seconds_taken,) = time_calls(_prepare(case, name), 0)
+        measurements[name].first_call = min(measurements[name].first_call, seconds_taken)
+
     samples: dict[str, list[float]] = {name: [] for name in calls}
     # One of the clients' targets is a 2% difference, which takes more samples to resolve.
     for _ in range(ROUNDS * (4 if case.suite == "clients" else 1)):

@@ -32,7 +32,11 @@ def table(rows: Iterable[list[str]]) -> str:
 
 
 def _milliseconds(seconds: float | None) -> str:
-    return "fails" if seconds is None else f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f}"
+    return (
+        "fails"
+        if seconds is None
+        else f"{seconds * 1e3:.{3 if seconds < 1e-4 else 2 if seconds < 0.01 else 1}f}"
+    )
 
 
 def _times(ratio: float | None) -> str:
@@ -116,7 +120,7 @@ def draw_chart(run: Run, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     columns = [("gradient", "uncompilable", "clients"), ("forward", "scalar", "dynamic")]
-    figure = Figure(figsize=(12, 11), layout="constrained")
+    figure = Figure(figsize=(12, 12), layout="constrained")
     for axes, suites in zip(figure.subplots(1, 2), columns):
         results = [result for suite in suites for result in run.results if result.suite == suite]
         for label, engine, marker, colour in [

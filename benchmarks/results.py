@@ -12,7 +12,7 @@ class Measurement:
     """One engine on one case. `seconds` is None if it failed or gave other values than stock."""
 
     seconds: float | None = None
-    first_call: float | None = None
+    first_call: float = 0
     peak_bytes: int | None = None
     error: str | None = None
 

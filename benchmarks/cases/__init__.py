@@ -6,6 +6,7 @@ from benchmarks.cases import (  # noqa: F401
     recurrent,
     scientific,
     simulations,
+    structured,
     uncompilable,
 )
 from benchmarks.cases.registry import CASES, Case, Program
