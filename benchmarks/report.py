@@ -32,11 +32,9 @@ def table(rows: Iterable[list[str]]) -> str:
 
 
 def _milliseconds(seconds: float | None) -> str:
-    return (
-        "fails"
-        if seconds is None
-        else f"{seconds * 1e3:.{3 if seconds < 1e-4 else 2 if seconds < 0.01 else 1}f}"
-    )
+    if seconds is None:
+        return "fails"
+    return f"{seconds * 1e3:.{1 + (seconds < 1e-2) + (seconds < 1e-4)}f}"
 
 
 def _times(ratio: float | None) -> str:

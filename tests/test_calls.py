@@ -3,6 +3,7 @@
 import copy
 import gc
 import re
+import sys
 import threading
 import weakref
 
@@ -82,6 +83,15 @@ def test_a_signature_converts_and_checks_arguments(argument):
     for _ in range(CALLS):
         with pytest.raises(TypeError, match="Can not cast"):
             function(tf.ones([3]))
+
+
+def test_data_passed_as_python_values_is_not_kept():
+    length = lambda text: tripled(tf.strings.length(text))
+    function = tf.function(length, input_signature=[tf.TensorSpec([], tf.string)])
+    data = bytes(1000)
+    references = sys.getrefcount(data)
+    assert settle(function, data) == settle(function.get_concrete_function(), data) == 3000
+    assert sys.getrefcount(data) == references
 
 
 def test_methods_concrete_and_loaded_functions(taken, tmp_path):

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <vector>
 
+#include "cc/ops/op_names.h"
 #include "cc/runtime/kernel.h"
 #include "cc/runtime/plan.h"
 #include "tensorflow/core/framework/function.h"
@@ -22,11 +23,11 @@ class ControlFlowKernel : public tensorflow::AsyncOpKernel {
     const auto* library = construction->function_library()->GetFunctionLibraryDefinition();
     const tensorflow::OpDef* signature;
     OP_REQUIRES_OK(construction, library->LookUpOpDef(type_string(), &signature));
-    is_stateful_ = signature->is_stateful();
+    may_wait_ = signature->is_stateful() && !construction->HasAttr(kIndependentAttr);
   }
 
   // The executor learns what a synchronous kernel costs, and runs cheap ones without a hand-over.
-  AsyncOpKernel* AsAsync() override { return is_stateful_ ? this : nullptr; }
+  AsyncOpKernel* AsAsync() override { return may_wait_ ? this : nullptr; }
 
   void Compute(OpKernelContext* context) override {
     OP_REQUIRES_VALUE(Plan * plan, context, PlanFor(context));
@@ -55,7 +56,7 @@ class ControlFlowKernel : public tensorflow::AsyncOpKernel {
     return plans_.emplace_back(std::move(plan)).get();
   }
 
-  bool is_stateful_ = true;
+  bool may_wait_ = true;
   std::mutex mutex_;
   KernelTable kernels_;
   std::vector<std::unique_ptr<Plan>> plans_;

@@ -12,6 +12,8 @@ EagerTensor = internals.ops.EagerTensor
 _Variable = internals.resource_variable_ops.ResourceVariable
 
 LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
+# A signature turns the others into tensors. They are then data, which must not be kept.
+FLAGS = frozenset([bool, type(None)])
 # Their trace types depend on what they point to.
 _HANDLES = frozenset([tf.resource.as_datatype_enum, tf.variant.as_datatype_enum])
 
@@ -20,7 +22,9 @@ class UnknownArgumentError(Exception):
     """Only TensorFlow knows what an argument of this kind is traced as."""
 
 
-def describe(values: Iterable[Any], leaves: list[Any]) -> tuple[Hashable, ...]:
+def describe(
+    values: Iterable[Any], literals: frozenset[type], leaves: list[Any]
+) -> tuple[Hashable, ...]:
     """Also appends to `leaves` the tensors, arrays and variable handles in `values`."""
     parts: list[Any] = []
     for value in values:
@@ -28,12 +32,12 @@ def describe(values: Iterable[Any], leaves: list[Any]) -> tuple[Hashable, ...]:
         if kind is EagerTensor and (dtype := value._datatype_enum()) not in _HANDLES:
             parts.append((dtype, value._shape_tuple()))
             leaves.append(value)
-        elif kind in LITERALS:
+        elif kind in literals:
             parts.append((kind, value))
         elif kind is list or kind is tuple:
-            parts.append((kind, describe(value, leaves)))
+            parts.append((kind, describe(value, literals, leaves)))
         elif kind is dict:
-            parts.append((kind, tuple(value), describe(value.values(), leaves)))
+            parts.append((kind, tuple(value), describe(value.values(), literals, leaves)))
         elif kind is np.ndarray and value.dtype.kind in "biufc":
             parts.append((kind, value.dtype, value.shape))
             leaves.append(value)

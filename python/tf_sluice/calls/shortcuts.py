@@ -79,6 +79,7 @@ class _Table:
     traces: Collection[Any]  # A live view.
     trace_count: int
     flow: Flow
+    literals: frozenset[type] = arguments.FLAGS
     unreported_calls: int = 0
     entries: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -97,7 +98,8 @@ def _new_table(function: Any, old: _Table | None) -> _Table:
         type(default) in arguments.LITERALS for default in (function._default_values or {}).values()
     )
     unreported = old.unreported_calls if old else 0
-    return _Table(traces, len(known), Flow.NONE if has_side_inputs else flow, unreported)
+    literals = arguments.LITERALS if function.input_signature is None else arguments.FLAGS
+    return _Table(traces, len(known), Flow.NONE if has_side_inputs else flow, literals, unreported)
 
 
 def _is_plain_eager_call(
@@ -172,7 +174,8 @@ def with_shortcuts(stock_call: Call) -> Call:
         key, entry = None, _HAS_NO_SHORTCUT
         if table.flow.is_ours() and _is_plain_eager_call():
             try:
-                key = arguments.describe((args, kwargs) if kwargs else args, leaves), bool(kwargs)
+                values = (args, kwargs) if kwargs else args
+                key = arguments.describe(values, table.literals, leaves), bool(kwargs)
                 entry = table.entries.get(key)
             except arguments.UnknownArgumentError:
                 pass
