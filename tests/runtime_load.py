@@ -97,23 +97,25 @@ def check_threads_share_a_function():
 
 
 def check_dropped_functions_are_freed():
-    weights, queue = tf.Variable(1.0), tf.queue.FIFOQueue(1, tf.float32, [[]])
+    weights, queue = tf.Variable(1.0), tf.queue.FIFOQueue(1, tf.float32, [[64]])
 
     def use_and_drop(k):
         # A plan holds the constant, which therefore shows if the plan stays.
         table = np.full(2**15, 1, np.float32)
         waits = k % 4 == 3
 
-        def step(i, x):
+        def step(x, i):
             if waits:
                 queue.enqueue(x)
                 x = queue.dequeue()
-            return i + 1, x + tf.gather(table, i) * weights
+            return x + tf.gather(table, i) * weights
 
         options = {"jit_compile": [False, None, True, None][k % 4]}
-        loop = lambda n: sluice.while_loop(lambda i, _: i < n, step, (0, float(k)), **options)[1]
+        loop = lambda steps: sluice.scan(step, steps, tf.fill([64], float(k)), **options)
         with compiling_at_once(), recording() as records:
-            assert tf.function(loop, autograph=False)(tf.constant(3)) == k + 3
+            function = tf.function(loop, autograph=False)
+            for _ in range(3):
+                assert function(tf.range(3))[-1, 0] == k + 3
         assert any(record["compiled_trips"] for record in records) == (k % 4 == 1)
 
     count = 2000 if IS_FULL else 24
@@ -207,6 +209,7 @@ def check_the_kernels_refuse_input_past_their_limits():
 
 
 if __name__ == "__main__":
+    tf.get_logger().setLevel("ERROR")
     wanted = [word for word in sys.argv[1:] if word != "--full"] or [""]
     for name, check in list(globals().items()):
         if name.startswith("check_") and any(word in name for word in wanted):

@@ -29,8 +29,8 @@ def spin_compiled(flag):
 @tf.function
 def spin_slowly(flag):
     nap = lambda i: (time.sleep(0.6), i)[1]
-    step = lambda i: (tf.reshape(tf.numpy_function(nap, [i], tf.int32), []),)
-    return sluice.while_loop(lambda i: flag.read_value(), step, (0,))
+    step = lambda i: (tf.reshape(tf.numpy_function(nap, [i], tf.int32, stateful=False), []),)
+    return sluice.while_loop(lambda i: flag & (i == 0), step, (0,))
 
 
 def later(seconds, action):

@@ -53,6 +53,8 @@ class Independence {
     if (const std::vector<std::string> callees = CalleesOf(node, library_); !callees.empty()) {
       return absl::c_all_of(callees, [&](const auto& name) { return Holds(name, depth + 1); });
     }
+    // Python code may wait for anything, and on the main thread it would turn Ctrl-C into an error.
+    if (node.op() == "PyFuncStateless") return false;
     const tensorflow::OpDef* op;
     if (!library_.LookUpOpDef(node.op(), &op).ok() ||
         absl::c_any_of(op->attr(), [](const auto& attr) { return attr.type() == "func"; })) {
