@@ -187,8 +187,8 @@ _Concrete._call_flat = forward_calls.with_forward_mode(_Concrete._call_flat)
 # These pass on every call of a function that has no control flow of ours.
 _Atomic = internals.atomic_function.AtomicFunction
 _Function = internals.polymorphic_function.Function
+_Atomic._sluice_flow = None
 _Atomic.call_flat = executor.with_executor(_Atomic.call_flat)
-_Concrete._call_flat = shortcuts.with_watch(_Concrete._call_flat)
 _Concrete.__call__ = shortcuts.with_shortcuts(_Concrete.__call__)
 _tracebacks = internals.traceback_utils
 _Function.__call__ = _tracebacks.filter_traceback(

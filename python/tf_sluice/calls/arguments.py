@@ -11,9 +11,9 @@ from tf_sluice import tf_internals as internals
 EagerTensor = internals.ops.EagerTensor
 _Variable = internals.resource_variable_ops.ResourceVariable
 
-LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
+LITERALS: frozenset[type] = frozenset([bool, int, float, str, bytes, type(None)])
 # A signature turns the others into tensors. They are then data, which must not be kept.
-FLAGS = frozenset([bool, type(None)])
+FLAGS: frozenset[type] = frozenset([bool, type(None)])
 # Their trace types depend on what they point to.
 _HANDLES = frozenset([tf.resource.as_datatype_enum, tf.variant.as_datatype_enum])
 

@@ -6,6 +6,7 @@ longer than a short loop does.
 
 import enum
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,10 +27,19 @@ class Flow(enum.IntEnum):
         return self is Flow.SLUICE or (self is Flow.STOCK and native.is_enabled())
 
 
+class _Watch(threading.local):
+    """While a list, `calls` collects this thread's calls of such functions, with their inputs."""
+
+    calls: list[tuple[Any, tuple[tf.Tensor, ...]]] | None = None
+
+
+watch = _Watch()
+
+
 def flow_of(function: Any) -> Flow:
     """Takes an `AtomicFunction`."""
-    if (known := getattr(function, "_sluice_flow", None)) is not None:
-        return known
+    if function._sluice_flow is not None:
+        return function._sluice_flow
     found: set[str] = set()
     seen, pending = {function.name}, [function]
     while pending:
@@ -51,12 +61,17 @@ def executor_for(context: Any, requested: str | None) -> str:
 
 def with_executor(stock_call: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the method through which every `AtomicFunction` is run."""
+    no_flow = Flow.NONE
 
     @functools.wraps(stock_call)
     def call(function: Any, *inputs: tf.Tensor) -> Any:
+        if function._sluice_flow is no_flow:
+            return stock_call(function, *inputs)
         context = function._bound_context
         if not context.executing_eagerly() or not flow_of(function).is_ours():
             return stock_call(function, *inputs)
+        if watch.calls is not None:
+            watch.calls.append((function, inputs))
         options = context.function_call_options
         requested = options.executor_type
         options.executor_type = executor_for(context, requested)

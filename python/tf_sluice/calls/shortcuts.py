@@ -8,9 +8,8 @@ another trace, or that observes calls, takes TensorFlow's way.
 
 import dataclasses
 import functools
-import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +28,9 @@ _SEEN_ONCE, _HAS_NO_SHORTCUT = object(), object()
 _Function = internals.polymorphic_function.Function
 
 
-class _Watch(threading.local):
-    """While a list, it collects the concrete calls that this thread makes."""
-
-    calls: list[tuple[Any, Sequence[tf.Tensor], Any]] | None = None
-
-
-_watch = _Watch()
+def _are_tensors(captured: Iterable[Any]) -> bool:
+    """Other captures are closures or distributed variables, which each call has to resolve."""
+    return set(map(type, captured)) <= {EagerTensor}
 
 
 class _Shortcut:
@@ -56,7 +51,7 @@ class _Shortcut:
             leaves[k] = tf.convert_to_tensor(leaves[k])
         inputs = leaves if self._positions is None else [leaves[k] for k in self._positions]
         if captured := concrete._captured_inputs:
-            if set(map(type, captured)) != {EagerTensor}:
+            if not _are_tensors(captured):
                 return concrete._call_flat(inputs, concrete.captured_inputs)
             inputs += captured
         context = self._context
@@ -131,35 +126,38 @@ def _report_calls(function: Any, table: _Table) -> None:
         )
 
 
-def _call_and_learn(call: Call, args: Any, kwargs: Any, leaves: list[Any]) -> tuple[Any, Any]:
+def _call_and_learn(
+    call: Call, traces: Iterable[Any], args: Any, kwargs: Any, leaves: list[Any]
+) -> tuple[Any, Any]:
     """Makes the call, and returns its result with the entry for calls like it."""
     tensors = arguments.distinct_tensors(leaves)
     own_args, own_kwargs = arguments.substitute((args, kwargs), iter(tensors))
     calls: list[Any] = []
-    outer, _watch.calls = _watch.calls, calls
+    outer, executor.watch.calls = executor.watch.calls, calls
     try:
         result = call(*own_args, **own_kwargs)
     except (TypeError, ValueError):
         if calls or not any(type(leaf) is np.ndarray for leaf in leaves):
             raise
-        result = None  # A signature asks for the arrays as another type. Nothing has run.
-    finally:
-        _watch.calls = outer
-    if not calls and result is None:
+        # A signature asks for the arrays as another type. Nothing has run.
         return call(*args, **kwargs), _HAS_NO_SHORTCUT
+    finally:
+        executor.watch.calls = outer
     if len(calls) != 1:
         return result, _HAS_NO_SHORTCUT
-    ((concrete, inputs, returned),) = calls
-    position_of = {id(tensor): k for k, tensor in enumerate(tensors)}
-    function = concrete._inference_function
+    ((function, inputs),) = calls
+    concrete = next((trace for trace in traces if trace._inference_function is function), None)
     if (
-        returned is not result
-        or not all(id(tensor) in position_of for tensor in inputs)
-        or not executor.flow_of(function).is_ours()
+        concrete is None
+        or not _are_tensors(concrete._captured_inputs)
         or any(output.dtype._handle_data for output in function.function_type.flat_outputs)
     ):
         return result, _HAS_NO_SHORTCUT
-    return result, _Shortcut(concrete, [position_of[id(tensor)] for tensor in inputs], leaves)
+    position_of = {id(tensor): k for k, tensor in enumerate(tensors)}
+    passed = inputs[: len(inputs) - len(concrete._captured_inputs)]
+    if not all(id(tensor) in position_of for tensor in passed):
+        return result, _HAS_NO_SHORTCUT
+    return result, _Shortcut(concrete, [position_of[id(tensor)] for tensor in passed], leaves)
 
 
 def with_shortcuts(stock_call: Call) -> Call:
@@ -170,6 +168,8 @@ def with_shortcuts(stock_call: Call) -> Call:
         table = function.__dict__.get("_sluice_shortcuts")
         if table is None or table.trace_count != len(table.traces):
             table = function._sluice_shortcuts = _new_table(function, table)
+        if not table.flow:
+            return stock_call(function, *args, **kwargs)
         leaves: list[Any] = []
         key, entry = None, _HAS_NO_SHORTCUT
         if table.flow.is_ours() and _is_plain_eager_call():
@@ -185,30 +185,14 @@ def with_shortcuts(stock_call: Call) -> Call:
         if table.unreported_calls and isinstance(function, _Function):
             _report_calls(function, table)
         if entry is _SEEN_ONCE:
-            bound = functools.partial(stock_call, function)
-            result, table.entries[key] = _call_and_learn(bound, args, kwargs, leaves)
+            bound, traces = functools.partial(stock_call, function), [*table.traces] or [function]
+            result, table.entries[key] = _call_and_learn(bound, traces, args, kwargs, leaves)
             return result
         result = stock_call(function, *args, **kwargs)
         if entry is not _HAS_NO_SHORTCUT:
             if len(table.entries) >= _MAX_DESCRIPTIONS:
                 table.entries.clear()
             table.entries[key] = _SEEN_ONCE
-        return result
-
-    return call
-
-
-def with_watch(stock_call: Call) -> Call:
-    """Wraps the method through which every concrete function is called."""
-
-    @functools.wraps(stock_call)
-    def call(function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        if (calls := _watch.calls) is None:
-            return stock_call(function, tensor_inputs, captured_inputs)
-        calls.append((function, tensor_inputs, None))
-        position = len(calls) - 1
-        result = stock_call(function, tensor_inputs, captured_inputs)
-        calls[position] = (function, tensor_inputs, result)
         return result
 
     return call
