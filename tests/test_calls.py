@@ -1,6 +1,7 @@
 """Repeated calls skip TensorFlow's dispatch and run as one plan, and nobody can tell."""
 
 import copy
+import functools
 import gc
 import re
 import sys
@@ -236,6 +237,17 @@ def test_ops_around_loops_join_the_plan_and_keep_their_effects():
     assert_same(result, stock(B))
     assert_same(settle(ours, A), settle(stock, A))
     assert_same(our_total.value(), stock_total.value())
+
+
+@pytest.mark.parametrize("name", ["gelu", "relu", "tanh", "sigmoid", "silu", "leaky_relu", "elu"])
+def test_what_grappler_fused_runs_in_the_plan(name):
+    def function(module, x, weights, bias):
+        activate = getattr(tf.nn, name)
+        return tripled(activate(tf.nn.bias_add(tripled(x, module) @ weights, bias)), module)
+
+    arguments = [tf.random.stateless_normal(shape, [0, 1]) for shape in ([5, 8], [8, 6], [6])]
+    ours, stock = (tf.function(functools.partial(function, m)) for m in (sluice, tf))
+    assert_same(ours(*arguments), stock(*arguments))
 
 
 def test_ops_that_may_wait_or_see_their_thread_stay_outside():

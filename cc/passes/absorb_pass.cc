@@ -91,10 +91,13 @@ bool IsSmallConstant(const Node& node) {
   return node.IsConstant() && node.def().ByteSizeLong() <= kMaxConstantBytes;
 }
 
-// A later pass joins these with their neighbours, or has them cache their constant weights.
+// A later pass joins these with their neighbours or their gradients, or has them cache their
+// constant weights.
 bool AwaitsOneDnn(const Node& node) {
-  return absl::StrContains(node.type_string(), "Conv") ||
-         (absl::StartsWith(node.type_string(), "_") &&
+  const std::string& op = node.type_string();
+  constexpr std::string_view kFamilies[] = {"BatchNorm", "Conv", "LRN", "Pool", "uantize"};
+  return absl::c_any_of(kFamilies, [&](auto family) { return absl::StrContains(op, family); }) ||
+         (absl::StartsWith(op, "_") &&
           absl::c_any_of(node.in_nodes(), [](const Node* input) { return input->IsConstant(); }));
 }
 

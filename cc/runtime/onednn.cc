@@ -2,6 +2,7 @@
 #include "cc/runtime/onednn.h"
 
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 #include "tensorflow/core/framework/node_def_util.h"
 
@@ -24,7 +25,9 @@ tensorflow::GraphOptimizationPass* FindPass() {
   return nullptr;
 }
 
-bool HasCounterpart(const std::string& op) {
+bool HasCounterpart(const std::string& name) {
+  // Grappler's fused ops begin with an underscore, and some of their forms have no other kernel.
+  const std::string op(absl::StripPrefix(name, "_"));
   const tensorflow::OpRegistry& registry = *tensorflow::OpRegistry::Global();
   return registry.LookUp("_Mkl" + op) != nullptr || registry.LookUp("_MklNative" + op) != nullptr;
 }
