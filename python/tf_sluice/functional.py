@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sluice.frontend import conditionals, loops, structure
-from tf_sluice.frontend.entry import EagerDispatch, check_callable, options_for, public
+from tf_sluice.frontend.entry import check_callable, options_for, public
 
 __all__ = ["Case", "If", "While"]
 
@@ -89,13 +89,12 @@ def _call(function: Any, inputs: Sequence[Any]) -> Any:
 
 def _run(build: Function, functions: Sequence[Any], inputs: Sequence[Any]) -> Any:
     """Builds the op. Eagerly that takes a trace, which lives as long as the first function."""
-    inputs = list(inputs)
-    is_flat = all(isinstance(t, tf.Tensor) for t in inputs)
-    inputs = inputs if is_flat else tf.nest.map_structure(structure.to_leaf, inputs)
+    if not all(isinstance(t, tf.Tensor) for t in inputs):
+        inputs = tf.nest.map_structure(structure.to_leaf, list(inputs))
     if not tf.executing_eagerly():
         return build(*inputs)
     traces = vars(functions[0]).setdefault("_sluice_traces", {})
     key = (build.__qualname__, *functions[1:])
     if key not in traces:
-        traces[key] = EagerDispatch(tf.function(build, autograph=False))
-    return traces[key](inputs) if is_flat else traces[key].function(*inputs)
+        traces[key] = tf.function(build, autograph=False)
+    return traces[key](*inputs)

@@ -14,7 +14,6 @@ from tf_sluice.ir.constructs import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MOST_REMEMBERED_SHAPES = 1024
 _LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep for path in (tf.__file__, os.path.dirname(__file__))
 )
@@ -75,22 +74,6 @@ def run_traced(call: Callable[[], Any]) -> Any:
     # A tf.function would return a TensorArray as its bare list.
     types = [structure.LeafType.of(leaf) for leaf in tf.nest.flatten(results[0])]
     return structure.pack(results[0], types, tensors)
-
-
-class EagerDispatch:
-    """Calls a `tf.function` on eager tensors, and finds its trace sooner than it would."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._traces: dict[tuple[Any, ...], Any] = {}
-
-    def __call__(self, tensors: list[tf.Tensor]) -> Any:
-        key = tuple((t.dtype, t._shape_tuple()) for t in tensors)
-        if (trace := self._traces.get(key)) is None:
-            if len(self._traces) >= _MOST_REMEMBERED_SHAPES:
-                self._traces.clear()
-            trace = self._traces[key] = self.function.get_concrete_function(*tensors)
-        return trace._call_flat(tensors, trace.captured_inputs)
 
 
 def _caller() -> str:

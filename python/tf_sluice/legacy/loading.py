@@ -16,7 +16,6 @@ import tensorflow as tf
 
 from tf_sluice import dialect
 from tf_sluice import tf_internals as internals
-from tf_sluice.frontend.entry import EagerDispatch
 from tf_sluice.ir import functions
 from tf_sluice.ir.block import Block
 from tf_sluice.legacy import graphs, model_files, state
@@ -87,18 +86,17 @@ class LegacyFunction(tf.Module):
         self._program.convert(specs, refine=False)  # A refusal belongs here, not in the first call.
         self._general = tf.function(self._program.trace, specs, autograph=False)
         self._traced = tf.function(self._program.trace, autograph=False)
-        relaxing = tf.function(self._program.trace, autograph=False, reduce_retracing=True)
-        self._eager = EagerDispatch(relaxing)
+        self._eager = tf.function(self._program.trace, autograph=False, reduce_retracing=True)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._program.bind(args, kwargs)
         try:
-            return self._eager(arguments) if tf.executing_eagerly() else self._traced(*arguments)
+            return (self._eager if tf.executing_eagerly() else self._traced)(*arguments)
         except ValueError:
             # A branch that these shapes never take may not even build with them.
             self._program.check(arguments)
-            self._eager, self._traced = EagerDispatch(self._general), self._general
+            self._eager = self._traced = self._general
         return self._general(*arguments)
 
     def get_concrete_function(self, *specs: Any) -> Any:
