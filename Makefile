@@ -15,6 +15,7 @@ bench: .venv/has-bench
 ifndef ARGS
 	$(VENV) -m benchmarks.checkpoints
 	$(VENV) -m benchmarks.functionalize
+	$(VENV) -m benchmarks.interfaces
 endif
 
 lint: .venv/has-lint
