@@ -22,10 +22,13 @@ class BuildWithBazel(build_ext):
 
 
 # The libraries fit only the release that they are built against, which may be tensorflow-cpu.
-tensorflow = importlib.metadata.packages_distributions()["tensorflow"][0]
+providers = importlib.metadata.packages_distributions().get("tensorflow")
+if not providers:
+    sys.exit("Install TensorFlow 2.22 first, or leave out --no-build-isolation.")
+tensorflow = f"{providers[0]}=={importlib.metadata.version(providers[0])}"
 
 setuptools.setup(
-    install_requires=[f"{tensorflow}=={importlib.metadata.version(tensorflow)}", "absl-py"],
+    install_requires=[tensorflow, "numpy<2.6", "absl-py"],
     ext_modules=[setuptools.Extension("tf_sluice._native", sources=[])],
     cmdclass={"build_ext": BuildWithBazel},
 )
