@@ -63,7 +63,7 @@ def switch_case(
       jit_compile: as for `cond`.
     """
     branches = _in_index_order(branch_fns) + ([] if default is None else [default])
-    check_callable(**{f"branch {k}": fn for k, fn in enumerate(branches)})
+    _check_branches(branches)
     return choose_by_index(branch_index, branches, options_for(name or "switch_case", jit_compile))
 
 
@@ -90,7 +90,7 @@ def case(
     options = options_for(name or "case", jit_compile)
     predicates, branches = _predicates_and_branches(pred_fn_pairs, exclusive)
     branches += [] if default is None else [default]
-    check_callable(**{f"branch {k}": fn for k, fn in enumerate(branches)})
+    _check_branches(branches)
     if tf.executing_eagerly():
         holding = [k for k, predicate in enumerate(predicates) if predicate]
         if (exclusive and len(holding) > 1) or (default is None and not holding):
@@ -105,6 +105,11 @@ def case(
         index, checks = _first_true(predicates, exclusive, default is None)
     with tf.control_dependencies(checks):
         return choose_by_index(index, branches, options)
+
+
+def _check_branches(branches: Sequence[Thunk]) -> None:
+    if not all(map(callable, branches)):
+        check_callable(**{f"branch {k}": fn for k, fn in enumerate(branches)})
 
 
 def _first_true(
@@ -173,7 +178,7 @@ def truth(pred: Any) -> tf.Tensor:
 
 
 def _scalar(tensor: tf.Tensor, name: str) -> tf.Tensor:
-    if tensor.shape.rank == 0:
+    if tensor._rank() == 0:
         return tensor
     if any(size not in (1, None) for size in tensor.shape.dims or ()):
         raise ValueError(
@@ -302,4 +307,4 @@ def _predicates_and_branches(pairs: Any, exclusive: bool) -> tuple[list[tf.Tenso
     for predicate in predicates:
         if predicate.dtype != tf.bool:
             raise TypeError(f"A predicate must be boolean, but has dtype {predicate.dtype.name}.")
-    return list(map(truth, predicates)), [function for _, function in pairs]
+    return [_scalar(p, "The predicate") for p in predicates], [function for _, function in pairs]
