@@ -398,6 +398,7 @@ BAD_INPUTS = {
     "scatter": lambda x, k: tf.tensor_scatter_nd_add(x, [[k, 2 * k]], [1.0]),
     "scatter_nd": lambda x, k: tf.scatter_nd([[k + 1]], x[:1], [4, 4]),
     "gather_nd": lambda x, k: tf.gather_nd(x, [[0, k + 1]]),
+    "batched gather": lambda x, k: tf.gather(x, [k + 1, 0, 0, 0], batch_dims=1),
     "segment": lambda x, k: tf.math.unsorted_segment_sum(x, [0, 1, 2, k], 3),
     "cumsum": lambda x, k: tf.cumsum(x, k),
     "band": lambda x, k: tf.linalg.band_part(x, k + 2, 0),
@@ -413,18 +414,11 @@ def test_bad_input_raises_tensorflows_error(name):
 
 @pytest.mark.parametrize("instructions", ["avx2", "baseline"])
 def test_narrower_instruction_sets(instructions):
-    chosen = "edge_values or (transposition and right) or shape2 or shape4"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        chosen,
-    ]
+    chosen = "edge_values or (transposition and right) or shape2 or shape4 or convolutions"
+    files = [__file__, __file__.replace("numerics.py", "structured_ops.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
     settings = {"SLUICE_MAX_ISA": instructions, "PYTHONPATH": os.pathsep.join(sys.path)}
+    # TensorFlow turns oneDNN off on such processors, and large buffers then come from elsewhere.
+    settings["TF_ENABLE_ONEDNN_OPTS"] = "0"
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -78,6 +78,11 @@ def test_indexing_and_running_totals(shape, dtype):
             tf.math.unsorted_segment_sum(x, rows[0], 6),
             tf.math.unsorted_segment_sum(x, tf.cast(tf.abs(x), tf.int64), 5),
         ]
+        if len(shape) > 1:
+            results.append(tf.gather(x, rows % 3, batch_dims=1))
+            results.append(tf.gather(x, tf.cast(pairs % 3, tf.int64), axis=1, batch_dims=1))
+        if len(shape) > 2:
+            results.append(tf.gather(x, tf.cast(x[..., :4] + 4, tf.int32), axis=-1, batch_dims=2))
         flags = [False, True]
         for axis, exclusive, reverse in itertools.product(range(-1, len(shape)), flags, flags):
             results += [op(x, axis, exclusive, reverse) for op in (tf.cumsum, tf.math.cumprod)]
@@ -105,3 +110,21 @@ def test_sums_of_a_matrix_times_a_repeated_vector(shape):
     vectors = [numbers(shape[2]), numbers(shape[1]), numbers(*shape[:2])]
     check(body, vectors, [numbers(*shape)])
     check(body, [*vectors, numbers(*shape)])
+
+
+@pytest.mark.parametrize("shape", [(40,), (9000,), (16, 16), (70, 130), (1, 17, 33), (24, 24, 24)])
+def test_gradients_of_a_stencil(shape):
+    def body(u, weights):
+        margins = [min(2, size - 1) for size in shape]
+        corners = itertools.product(*(range(margin + 1) for margin in margins))
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(u)
+            windows = [
+                u[tuple(slice(k, k + size - m) for k, size, m in zip(corner, shape, margins))]
+                for corner in corners
+            ]
+            total = sum(windows[::2]) - 3 * windows[1]
+        inner = weights[tuple(slice(margin, None) for margin in margins)] + total
+        return [tape.gradient(y, u, inner) for y in (total, windows[0], windows[-1])]
+
+    check(body, [numbers(*shape), -numbers(*shape)])

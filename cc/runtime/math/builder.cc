@@ -89,6 +89,7 @@ void Builder::Reset(int threads, Fixtures& fixtures) {
   step_tasks_.clear();
   compacted_.clear();
   packed_.clear();
+  made_.clear();
 }
 
 View Builder::NewBuffer(Buffer buffer, Type type, Sizes shape) {
@@ -194,6 +195,15 @@ View Builder::Compact(const View& value) {
   Copy(copy, value);
   compacted_.emplace_back(value, copy);
   return copy;
+}
+
+View Builder::Once(const View& source, Sizes shape, absl::FunctionRef<View()> make) {
+  for (const auto& [earlier, result] : made_) {
+    if (earlier == source && result.shape() == shape) return result;
+  }
+  const View result = make();
+  made_.emplace_back(source, result);
+  return result;
 }
 
 // Like `Compact`, but the columns of a narrow matrix share one transposition of it.

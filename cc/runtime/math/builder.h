@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "cc/runtime/math/recipe.h"
 #include "cc/runtime/math/view.h"
 
@@ -45,6 +46,9 @@ class Builder {
   // The same, but stored as its transpose if its rows are too short to fill a vector.
   View AllocateForSpeed(Type type, Sizes shape);
   void Copy(View to, View from);
+
+  // What `make` gives, or gave the last time that it was asked to turn `source` into this shape.
+  View Once(const View& source, Sizes shape, absl::FunctionRef<View()> make);
 
   // Folds the axes whose bits are set, leaving them with length 1.
   View Reduce(Op op, const View& value, unsigned axes);
@@ -109,7 +113,7 @@ class Builder {
   // For each step, the task that it will become.
   std::vector<int> step_tasks_;
   // Views that have been copied, each with its copy.
-  std::vector<std::pair<View, View>> compacted_, packed_;
+  std::vector<std::pair<View, View>> compacted_, packed_, made_;
 };
 
 }  // namespace sluice::math

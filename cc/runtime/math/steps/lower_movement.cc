@@ -198,6 +198,28 @@ Lowering StridedSlice(const Node& node) {
   };
 }
 
+// The gradients of a stencil's slices put one tensor at several places in zeros. All of them are
+// windows on one copy with a wider border. Gives nothing unless that border is thin.
+std::optional<View> WindowOnBordered(N n, const View& whole, const View& box, const View& inner) {
+  Dims margins, dims;
+  for (int axis = 0; axis < whole.rank; ++axis) {
+    const int64_t margin = whole.dims[axis] - box.dims[axis];
+    if (8 * margin > whole.dims[axis]) return std::nullopt;
+    margins.insert(margins.end(), 2, margin);
+    dims.push_back(whole.dims[axis] + margin);
+  }
+  if (whole.rank < 2 || box.size() == whole.size() || whole.dims[whole.rank - 1] < 16)
+    return std::nullopt;
+  const View source = n.builder.Reshape(inner, box.shape());
+  View window = n.builder.Once(
+      source, dims, [&] { return Padded(n, source, margins, n.builder.Scalar(inner.type, 0)); });
+  for (int axis = 0; axis < whole.rank; ++axis) {
+    const int64_t start = box.offset / whole.strides[axis] % whole.dims[axis];
+    window = window.Sliced(axis, margins[2 * axis] - start, whole.dims[axis]);
+  }
+  return window;
+}
+
 Lowering StridedSliceGradient(const Node& node) {
   // Gaps between the selected elements cannot be filled as a box.
   const Value* steps = node.inputs[3]->constant;
@@ -207,18 +229,52 @@ Lowering StridedSliceGradient(const Node& node) {
   }
   return [masks = SliceMasks(node)](N n) {
     const View& gradient = n.in(4);
-    const View& whole = n.out() = n.builder.AllocateForSpeed(gradient.type, n.list(0));
     View box;
-    const View window =
-        StridedWindow(whole, masks, n.parameter(1), n.parameter(2), n.parameter(3), &box);
-    Require(window.shape() == gradient.shape());
-    FillAround(n, whole, box, n.builder.Scalar(gradient.type, 0));
-    n.builder.Copy(window, gradient);
+    const auto window_on = [&](const View& whole) {
+      return StridedWindow(whole, masks, n.parameter(1), n.parameter(2), n.parameter(3), &box);
+    };
+    const View outline = View::Dense(gradient.type, n.list(0), -1);
+    Require(window_on(outline).shape() == gradient.shape());
+    if (const std::optional<View> window = WindowOnBordered(n, outline, box, gradient)) {
+      n.out() = *window;
+      return;
+    }
+    n.out() = n.builder.AllocateForSpeed(gradient.type, outline.shape());
+    n.builder.Copy(window_on(n.out()), gradient);
+    FillAround(n, n.out(), box, n.builder.Scalar(gradient.type, 0));
   };
 }
 
+// Covers the axis that follows the batch axes, as in `take_along_axis`.
+void GatherInBatches(N n, int batch_rank) {
+  const View &table = n.in(0), &indices = n.in(1);
+  Require(batch_rank <= indices.rank && table.Axis(n.number(2)) == batch_rank &&
+          table.size() <= INT32_MAX &&
+          table.shape().first(batch_rank) == indices.shape().first(batch_rank));
+  const int64_t batches = View::Dense(table.type, table.shape().first(batch_rank), -1).size();
+  const int64_t length = table.dims[batch_rank];
+  // Looking the indices up checks their range.
+  const View within = n.builder.Gather(n.builder.Iota(Type::kInt32, length), indices, 0);
+  const View starts = n.Map(
+      Op::kMul, {n.builder.Iota(Type::kInt32, batches), n.builder.Scalar(Type::kInt32, length)});
+  const View places =
+      n.Map(Op::kAdd,
+            {n.builder.Reshape(within, {batches, within.size() / batches}), starts.WithNewAxis(1)});
+  Dims rows(table.dims + batch_rank, table.dims + table.rank);
+  rows[0] *= batches;
+  n.out() = n.builder.Gather(n.builder.Reshape(table, rows),
+                             n.builder.Reshape(places, indices.shape()), 0);
+}
+
 Lowering Gather(const Node& node) {
-  if (node.int_attr("batch_dims") != 0) return nullptr;
+  if (const int64_t batch_rank = node.int_attr("batch_dims"); batch_rank != 0) {
+    const Value* axis = node.inputs[2]->constant;
+    if (batch_rank < 0 || axis == nullptr || axis->rank() != 0 ||
+        axis->index() + (axis->index() < 0 ? node.inputs[0]->rank_hint : 0) != batch_rank) {
+      return nullptr;
+    }
+    return [batch_rank](N n) { GatherInBatches(n, batch_rank); };
+  }
   return [](N n) { n.out() = n.builder.Gather(n.in(0), n.in(1), n.in(0).Axis(n.number(2))); };
 }
 
