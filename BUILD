@@ -3,7 +3,8 @@ exports_files(["pyproject.toml"])
 # What the tests of the documentation, the demo and the benchmark read.
 filegroup(
     name = "manual",
-    srcs = ["README.md"] + glob([
+    srcs = glob([
+        "*.md",
         "benchmarks/**/*.py",
         "docs/**",
         "examples/*.py",

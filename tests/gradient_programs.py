@@ -430,6 +430,6 @@ def checked(flow, x):
 
 @program()
 def array_gathered(flow, x):
-    step = lambda i, a: a.write(i + 1, tf.reduce_prod(a.gather(tf.stack([i, i + 1]))))
+    step = lambda i, a: a.write(i + 1, tf.reduce_prod(a.gather(tf.stack([i, i + 1, 0]))))
     array = tf.TensorArray(tf.float64, 3, clear_after_read=False).unstack(x)
     return repeat(flow, 2, step, array).stack()

@@ -7,6 +7,7 @@
 #include "cc/runtime/clock.h"
 #include "cc/runtime/dense_list.h"
 #include "cc/runtime/loop_engine.h"
+#include "cc/runtime/math/team.h"
 #include "cc/runtime/statistics.h"
 #include "cc/xla/hot/background.h"
 #include "cc/xla/hot/compiled_loop.h"
@@ -22,9 +23,11 @@ constexpr int64_t kMillisecond = 1'000'000;
 // About what a compilation costs: a loop, and then one set of shapes, must have run this long.
 constexpr int64_t kHotLoopNs = 50 * kMillisecond;
 constexpr int64_t kHotShapesNs = 20 * kMillisecond;
-// Iterations this costly are spent in kernels, where XLA seldom gains. They must run for longer.
+// Iterations this costly are spent in kernels, where XLA seldom gains. So are those that several
+// threads share, which a compilation also slows down by taking a core. They must run for longer.
 constexpr int64_t kCostlyTripNs = 20'000;
-constexpr int64_t kHotCostlyLoopNs = 2000 * kMillisecond;
+constexpr int64_t kSharedTripNs = 1'000;
+constexpr int64_t kHotCostlyLoopNs = 10'000 * kMillisecond;
 // A pause ends the overlap of independent iterations, so pauses are at least this far apart.
 constexpr int64_t kMinTripsBetweenOffers = 256;
 // How long either engine runs between decisions.
@@ -173,8 +176,9 @@ class Runner : public LoopRunner {
 
   bool IsTimeToLook() const {
     const int64_t ns = loop_->step_list_ns;
+    const bool is_costly = ns_per_trip_ >= kCostlyTripNs || has_used_team_;
     return compiles_at_once ||
-           (ns >= loop_->next_look_ns && (ns_per_trip_ < kCostlyTripNs || ns >= kHotCostlyLoopNs));
+           (ns >= loop_->next_look_ns && (!is_costly || ns >= kHotCostlyLoopNs));
   }
 
   // Books the step list's work since the last offer.
@@ -184,6 +188,8 @@ class Runner : public LoopRunner {
     if (since_ns == 0 || trips == 0) return;
     const int64_t ns = NowNs() - since_ns;
     ns_per_trip_ = std::max(1.0, 1.0 * ns / trips);
+    // A cheap loop may find the helper of a step that came before it.
+    has_used_team_ |= ns_per_trip_ >= kSharedTripNs && math::IsTeamWaiting();
     loop_->step_list_ns += ns;
     if (running == nullptr) return;
     const absl::MutexLock lock(loop_->mutex);
@@ -386,6 +392,7 @@ class Runner : public LoopRunner {
   int64_t call_start_ns_ = 0;
   int untimed_calls_ = 0;
   double ns_per_trip_ = kCostlyTripNs;
+  bool has_used_team_ = false;
   int64_t overhead_ns_ = 0;
   // What the step list is running, if that is known.
   std::shared_ptr<Specialization> running_;

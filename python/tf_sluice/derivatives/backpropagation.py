@@ -57,7 +57,7 @@ def backpropagate(
                     gradients = construct_rule(op, given, wanted)
                 elif op.type == "TensorListSetItem":
                     gradients = _write_gradient(op, given[0])
-                elif op.type == "TensorListGather" and graphs.is_for_xla(op.graph):
+                elif op.type == "TensorListGather":
                     gradients = _gather_gradient(op, given[0])
                 else:
                     gradients = _row_gradient(op, given[0], sparse) or _op_gradient(op, given)
@@ -100,10 +100,19 @@ def _write_gradient(op: tf.Operation, given: tf.Tensor) -> list[list[Part]]:
 
 
 def _gather_gradient(op: tf.Operation, given: tf.Tensor) -> list[list[Part]]:
-    """TensorFlow's rule scatters into a list, which XLA cannot do."""
-    # Unlike its length, the shape of the stacked list is a constant to XLA.
-    length = tf.shape(rows.stacked(op.inputs[0]))[0]
-    return [[rows.as_list(tf.math.unsorted_segment_sum(given, op.inputs[1], length))]]
+    """TensorFlow's rule scatters, which XLA cannot do and which drops repeated indices."""
+    items, indices = op.inputs[:2]
+    if graphs.is_for_xla(op.graph):
+        # Unlike its length, the shape of the stacked list is a constant to XLA.
+        length = tf.shape(rows.stacked(items))[0]
+        return [[rows.as_list(tf.math.unsorted_segment_sum(given, indices, length))]]
+    if indices.op.type == "Range":
+        return _op_gradient(op, [given])
+    distinct, places = tf.unique(indices)
+    totals = tf.math.unsorted_segment_sum(given, places, tf.size(distinct))
+    shape = rows.lists.tensor_list_element_shape(items, shape_type=tf.int32)
+    blank = rows.lists.tensor_list_reserve(shape, rows.lists.tensor_list_length(items), given.dtype)
+    return [[rows.lists.tensor_list_scatter(totals, distinct, input_handle=blank)]]
 
 
 def _op_gradient(op: tf.Operation, given: Sequence[tf.Tensor | None]) -> list[list[Part]]:
