@@ -60,7 +60,7 @@ def outcome_of_mutant(engine, seed):
     with recording() as records, compiling_at_once(engine == "hot"):
         try:
             run(damaged(original(engine), random.Random(seed)))
-        except (tf.errors.OpError, ValueError, KeyError):
+        except (tf.errors.OpError, ValueError, KeyError, TypeError):
             return "error in mid-run" if records else "error"
     return "result"
 
