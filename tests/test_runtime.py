@@ -281,7 +281,8 @@ def test_costly_independent_steps_overlap_and_share_their_input():
 
     function = lambda x: tf.cond(x[0] >= 0, lambda: branch(x), lambda: x)
     want, ours = function(tf.range(50)), adopted(function)
-    for _ in range(3):
+    # On a busy machine a helper often comes too late, and threads are then tried less often.
+    for _ in range(50):
         assert_same(ours(tf.range(50)), want)
     assert slow.most > 1
 
