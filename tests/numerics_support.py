@@ -1,5 +1,9 @@
 """Runs tensor math in a loop on the step list, and compares it with TensorFlow's kernels."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import tensorflow as tf
 from runtime_support import adopted, kernel_runs, recording
@@ -51,3 +55,13 @@ def check(body, varying, fixed=(), slack=0.0):
 def numbers(*shape, dtype=np.float32):
     """Small whole numbers, whose sums and products are exact in any order."""
     return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
+
+
+def rerun_with(instructions, file, chosen):
+    """Runs some of a file's tests as on an older processor."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file, "-k", chosen]
+    settings = {"SLUICE_MAX_ISA": instructions, "PYTHONPATH": os.pathsep.join(sys.path)}
+    # TensorFlow turns oneDNN off there, and large buffers then come from elsewhere.
+    settings["TF_ENABLE_ONEDNN_OPTS"] = "0"
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout

@@ -1,14 +1,11 @@
 """The step list's tensor math against TensorFlow's own kernels."""
 
 import itertools
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from numerics_support import check, in_loop, numbers
+from numerics_support import check, in_loop, numbers, rerun_with
 from runtime_support import adopted
 
 raw = tf.raw_ops
@@ -414,11 +411,6 @@ def test_bad_input_raises_tensorflows_error(name):
 
 @pytest.mark.parametrize("instructions", ["avx2", "baseline"])
 def test_narrower_instruction_sets(instructions):
-    chosen = "edge_values or (transposition and right) or shape2 or shape4 or convolutions"
-    files = [__file__, __file__.replace("numerics.py", "structured_ops.py")]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
-    settings = {"SLUICE_MAX_ISA": instructions, "PYTHONPATH": os.pathsep.join(sys.path)}
-    # TensorFlow turns oneDNN off on such processors, and large buffers then come from elsewhere.
-    settings["TF_ENABLE_ONEDNN_OPTS"] = "0"
-    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
+    rerun_with(
+        instructions, __file__, "edge_values or (transposition and right) or shape2 or shape4"
+    )

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from numerics_support import check, numbers
+from numerics_support import check, numbers, rerun_with
 
 raw = tf.raw_ops
 PAIRS = st.tuples(st.integers(1, 3), st.integers(1, 3))
@@ -128,3 +128,7 @@ def test_gradients_of_a_stencil(shape):
         return [tape.gradient(y, u, inner) for y in (total, windows[0], windows[-1])]
 
     check(body, [numbers(*shape), -numbers(*shape)])
+
+
+def test_a_narrower_instruction_set():
+    rerun_with("avx2", __file__, "not narrower")

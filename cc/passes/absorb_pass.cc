@@ -73,7 +73,8 @@ class Independence {
     // A function that calls itself finds the `false`.
     const auto [known, is_new] = functions_.try_emplace(name, false);
     const tensorflow::FunctionDef* function = library_.Find(name);
-    if (!is_new || function == nullptr || depth > kMaxNesting ||
+    // The plan around the function takes one level.
+    if (!is_new || function == nullptr || depth >= kMaxNesting ||
         function->attr().contains(kMustCompileAttr)) {
       return known->second;
     }
