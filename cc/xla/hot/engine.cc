@@ -153,10 +153,12 @@ class Runner : public LoopRunner {
         return {0, Pause()};
       }
       call_start_ns_ = NowNs();
+      has_run_compiled_ = false;
     }
     Account(trips);
     Progress progress{0, Pause()};
     if (IsTimeToLook()) Look(frame, state, trips, progress);
+    has_run_compiled_ |= progress.trips > 0;
     since_ns_ = NowNs();
     since_trips_ = trips + progress.trips;
     return progress;
@@ -165,8 +167,10 @@ class Runner : public LoopRunner {
   void End(int64_t trips) override {
     if (since_ns_ == 0) return;
     Account(trips);
-    if (NowNs() - call_start_ns_ < kShortCallNs && !compiles_at_once)
+    // A call that compiled code has made short is no reason to stop offering it the next ones.
+    if (NowNs() - call_start_ns_ < kShortCallNs && !has_run_compiled_ && !compiles_at_once) {
       untimed_calls_ = kUntimedCalls;
+    }
   }
 
  private:
@@ -392,6 +396,7 @@ class Runner : public LoopRunner {
   int64_t call_start_ns_ = 0;
   int untimed_calls_ = 0;
   double ns_per_trip_ = kCostlyTripNs;
+  bool has_run_compiled_ = false;  // In this call.
   bool has_used_team_ = false;
   int64_t overhead_ns_ = 0;
   // What the step list is running, if that is known.
