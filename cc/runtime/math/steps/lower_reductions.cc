@@ -35,6 +35,13 @@ Rule Reduction(Types types, Op op, bool averages = false) {
 
 Rule Position(Op op) {
   const auto prepare = [=](const Node& node) -> Lowering {
+    // A search down a few long columns fills neither our vectors nor our threads.
+    const std::optional<Shape> searched = node.inputs[0]->shape_hint;
+    const std::optional<Shape> found = node.outputs[0]->shape_hint;
+    if (searched && found && searched->size() > 1 << 18 && found->size() > 1 &&
+        found->size() < 16 && searched->dim(searched->rank() - 1) == found->size()) {
+      return nullptr;
+    }
     return [=, type = *TypeOf(node.outputs[0]->dtype)](N n) {
       n.out() = n.builder.Cast(n.builder.Locate(op, n.in(0), n.in(0).Axis(n.number(1))), type);
     };
