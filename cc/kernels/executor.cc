@@ -5,7 +5,6 @@
 
 #include <memory>
 
-#include "absl/algorithm/container.h"
 #include "cc/ops/op_names.h"
 #include "cc/ops/settings.h"
 #include "tensorflow/core/common_runtime/executor_factory.h"

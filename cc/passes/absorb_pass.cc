@@ -14,6 +14,7 @@
 #include "cc/passes/placement.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 #include "tensorflow/core/framework/graph_to_functiondef.h"
+#include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/graph/algorithm.h"
 #include "tensorflow/core/graph/node_builder.h"
 
@@ -45,11 +46,9 @@ class Independence {
         "CheckNumerics",    "LookupTableFindV2",   "Multinomial",         "RandomStandardNormal",
         "RandomUniform",    "RandomUniformInt",    "ReadVariableOp",      "ResourceGather",
         "ResourceGatherNd", "RngReadAndSkip",      "TruncatedNormal",     "VariableShape"};
-    if (absl::c_any_of(node.attr(), [](const auto& attr) {
-          return attr.first == kMustCompileAttr && attr.second.b();
-        })) {
-      return false;
-    }
+    bool must_compile = false;
+    tensorflow::TryGetNodeAttr(node, kMustCompileAttr, &must_compile);
+    if (must_compile) return false;
     if (const std::vector<std::string> callees = CalleesOf(node, library_); !callees.empty()) {
       return absl::c_all_of(callees, [&](const auto& name) { return Holds(name, depth + 1); });
     }

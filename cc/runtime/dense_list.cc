@@ -33,7 +33,9 @@ struct Holder {
 }  // namespace
 
 DenseList* DenseList::In(const Value& value) {
-  if (!value.holds_buffer() || value.size() != 1) return nullptr;
+  if (value.dtype() != tensorflow::DT_VARIANT || !value.holds_buffer() || value.size() != 1) {
+    return nullptr;
+  }
   const Holder* holder = value.data<Variant>()->get<Holder>();
   return holder == nullptr ? nullptr : holder->list.get();
 }

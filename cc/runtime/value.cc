@@ -346,7 +346,7 @@ void Frame::Import(const Tensor& tensor, Value& out) {
 }
 
 bool Frame::Export(const Value& in, Tensor& tensor) {
-  if (DenseList* dense = in.dtype_ == tensorflow::DT_VARIANT ? DenseList::In(in) : nullptr) {
+  if (DenseList* dense = DenseList::In(in)) {
     const std::optional<Tensor> list = dense->ToTensorList(*this);
     return list && tensor.CopyFrom(*list, ToTensorShape(in.shape_));
   }

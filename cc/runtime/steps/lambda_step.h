@@ -30,6 +30,24 @@ inline Value* OutputOf(const Node& node, Binder& binder, int index = 0) {
   return binder.output(node.outputs[index]);
 }
 
+// Calls `make` with a number of the type for `dtype`, or gives null. Integers come unsigned, so
+// that they wrap as the kernels' do.
+template <typename Make>
+std::unique_ptr<Step> WithArithmeticType(DataType dtype, Make make) {
+  switch (dtype) {
+    case tensorflow::DT_FLOAT:
+      return make(float{});
+    case tensorflow::DT_DOUBLE:
+      return make(double{});
+    case tensorflow::DT_INT32:
+      return make(uint32_t{});
+    case tensorflow::DT_INT64:
+      return make(uint64_t{});
+    default:
+      return nullptr;
+  }
+}
+
 inline bool IsIndexType(DataType dtype) {
   return dtype == tensorflow::DT_INT32 || dtype == tensorflow::DT_INT64;
 }

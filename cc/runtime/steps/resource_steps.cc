@@ -104,19 +104,9 @@ std::unique_ptr<Step> MakeUpdateOf(const Node& node, Binder& binder) {
 }
 
 std::unique_ptr<Step> MakeUpdate(const Node& node, Binder& binder) {
-  switch (node.inputs[1]->dtype) {
-    case tensorflow::DT_FLOAT:
-      return MakeUpdateOf<float>(node, binder);
-    case tensorflow::DT_DOUBLE:
-      return MakeUpdateOf<double>(node, binder);
-    // Unsigned, so that they wrap.
-    case tensorflow::DT_INT32:
-      return MakeUpdateOf<uint32_t>(node, binder);
-    case tensorflow::DT_INT64:
-      return MakeUpdateOf<uint64_t>(node, binder);
-    default:
-      return nullptr;
-  }
+  return WithArithmeticType(node.inputs[1]->dtype, [&](auto number) {
+    return MakeUpdateOf<decltype(number)>(node, binder);
+  });
 }
 
 std::unique_ptr<Step> MakeGather(const Node& node, Binder& binder) {

@@ -110,7 +110,7 @@ int64_t BytesOf(const HostValue& value) {
 }
 
 const DenseList* DenseListIn(const sluice::Value& value) {
-  return value.dtype() == tf::DT_VARIANT && value.rank() == 0 ? DenseList::In(value) : nullptr;
+  return value.rank() == 0 ? DenseList::In(value) : nullptr;
 }
 
 void Specialize(HotLoop& loop, const Standalone& standalone, Specialization& specialization,

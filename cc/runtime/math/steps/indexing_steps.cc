@@ -228,19 +228,9 @@ std::unique_ptr<Step> MakeAccumulationOf(const Node& node, Binder& binder) {
 }
 
 std::unique_ptr<Step> MakeAccumulation(const Node& node, Binder& binder) {
-  switch (node.inputs[0]->dtype) {
-    case tensorflow::DT_FLOAT:
-      return MakeAccumulationOf<float>(node, binder);
-    case tensorflow::DT_DOUBLE:
-      return MakeAccumulationOf<double>(node, binder);
-    // Unsigned arithmetic wraps, as the kernel's does.
-    case tensorflow::DT_INT32:
-      return MakeAccumulationOf<uint32_t>(node, binder);
-    case tensorflow::DT_INT64:
-      return MakeAccumulationOf<uint64_t>(node, binder);
-    default:
-      return nullptr;
-  }
+  return WithArithmeticType(node.inputs[0]->dtype, [&](auto number) {
+    return MakeAccumulationOf<decltype(number)>(node, binder);
+  });
 }
 
 const bool registered =
